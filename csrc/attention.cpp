@@ -78,12 +78,7 @@ template <class R> struct Panel {
       write_row(target + i * target_stride, columns, [&](int64_t j, int64_t) { return load((*this)[i] + j) * factor; });
   }
 
-  void read_transposed(const Panel& source) const {
-    constexpr int64_t kSquare = 16;
-    for (int64_t first = 0; first < columns; first += kSquare)
-      for (int64_t i = 0; i < source.columns; ++i)
-        for (int64_t j = first; j < std::min(columns, first + kSquare); ++j) (*this)[i][j] = source[j][i];
-  }
+  void read_transposed(const Panel& source) const { pack<R>(source.transposed(), source.columns, columns, data, stride); }
 };
 
 // One thread's state: a head's keys and values, and the weights of one block of queries.

@@ -9,6 +9,10 @@ namespace luciola {
 template <class R> struct Matrix {
   const R* data;
   int64_t row_stride, column_stride;
+
+  Matrix from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
 };
 
 namespace detail {
@@ -69,11 +73,32 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, Matrix<R> a, const R
   for (int64_t j = 0; j < columns; j += kTileVectors * kLanes<R>)
     for (int64_t k = 0; k < depth; k += panel_depth)
       for (int64_t i = 0; i < rows; i += kTileRows) {
-        const Tile<R> tile{{a.data + i * a.row_stride + k * a.column_stride, a.row_stride, a.column_stride},
-                           b + k * b_stride + j, c + i * c_stride + j, b_stride, c_stride,
+        const Tile<R> tile{a.from(i, k), b + k * b_stride + j, c + i * c_stride + j, b_stride, c_stride,
                            std::min(panel_depth, depth - k), accumulate || k > 0};
         multiply_tile<kTileRows, kTileVectors>(tile, rows - i, (columns - j) / kLanes<R>);
       }
+}
+
+// Copies a matrix whose rows or columns are contiguous into rows that zeros pad to whole vectors.
+template <class R> void pack(Matrix<R> source, int64_t rows, int64_t columns, R* target, int64_t stride) {
+  constexpr int lanes = kLanes<R>;
+  if (source.column_stride == 1) {
+    for (int64_t i = 0; i < rows; ++i)
+      for (int64_t j = 0; j < columns; j += lanes)
+        store(target + i * stride + j, load(source.data + i * source.row_stride + j, columns - j));
+    return;
+  }
+  for (int64_t j = 0; j < columns; j += lanes)
+    for (int64_t i = 0; i < rows; i += lanes) {
+      Vec<R> square[lanes];
+#pragma GCC unroll 16
+      for (int n = 0; n < lanes; ++n)
+        square[n] = j + n < columns ? load(source.data + (j + n) * source.column_stride + i, rows - i) : Vec<R>{};
+      transpose(square);
+#pragma GCC unroll 16
+      for (int n = 0; n < lanes; ++n)
+        if (i + n < rows) store(target + (i + n) * stride + j, square[n]);
+    }
 }
 
 // A row length of whole vectors that is no multiple of 128 bytes, so that a column spreads over all cache sets.

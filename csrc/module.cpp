@@ -69,6 +69,11 @@ LUCIOLA_DEFINE_MODULE(LUCIOLA_MODULE) {
   is_forked_child = forked_without_exec();
   pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
   module.def("instruction_sets", instruction_sets);
+#if defined(__x86_64__)
+  module.attr("is_amd") = bool(__builtin_cpu_is("amd"));
+#else
+  module.attr("is_amd") = false;
+#endif
   module.def("threads", available_threads);
   module.def("prefer_huge_pages", prefer_huge_pages);
   for (auto bind : Bindings::all()) bind(module);

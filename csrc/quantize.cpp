@@ -122,8 +122,9 @@ void quantize(const Input& input, const Output& codes, const Output& ranges, int
 #pragma GCC unroll 8
           for (int j = 0; j < bytes; j += lanes) {
             Signed merged{};
+            constexpr int slots = 8 / width;
 #pragma GCC unroll 4
-            for (int slot = 0; slot < 8 / width; ++slot)
+            for (int slot = 0; slot < slots; ++slot)
               merged |= __builtin_convertvector(values[(slot * bytes + j) / lanes], Signed) << slot * width;
             using Halves = typename VectorOf<uint16_t, lanes>::type;
             const auto narrow = __builtin_convertvector(__builtin_convertvector(merged, Halves), typename VectorOf<uint8_t, lanes>::type);

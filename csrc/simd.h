@@ -206,16 +206,37 @@ template <class V> LUCIOLA_INLINE V magnitude(V value) {
   return (V)((Flags<R>)value & std::numeric_limits<Integer<R>>::max());
 }
 
+// Lane i trades places with lane i ^ apart. Compilers make one shuffle of it where `apart` is a constant.
+template <class V> LUCIOLA_INLINE V swap_lanes(V value, int apart) {
+#if defined(__clang__)
+  V swapped;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes<Lane<V>>; ++lane) swapped[lane] = value[lane ^ apart];
+  return swapped;
+#else
+  return __builtin_shuffle(value, lane_numbers<Lane<V>>() ^ apart);
+#endif
+}
+
+// Swaps the rows and columns of a square of vectors.
+template <class V, int Count> LUCIOLA_INLINE void transpose(V (&square)[Count]) {
+  static_assert(Count == kLanes<Lane<V>>);
+#pragma GCC unroll 4
+  for (int step = 1; step < Count; step *= 2)
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i)
+      if (!(i & step)) {
+        const auto is_second = (lane_numbers<Lane<V>>() & step) != 0;
+        const V upper = square[i], lower = square[i + step];
+        square[i] = is_second ? swap_lanes(lower, step) : upper;
+        square[i + step] = is_second ? lower : swap_lanes(upper, step);
+      }
+}
+
 // Combines the lanes pairwise.
 template <class V, class Combine> LUCIOLA_INLINE Lane<V> fold(V value, Combine combine) {
-  using R = Lane<V>;
 #pragma GCC unroll 4
-  for (int width = kLanes<R> / 2; width > 0; width /= 2) {
-    V swapped;
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes<R>; ++lane) swapped[lane] = value[lane ^ width];
-    value = combine(value, swapped);
-  }
+  for (int apart = kLanes<Lane<V>> / 2; apart > 0; apart /= 2) value = combine(value, swap_lanes(value, apart));
   return value[0];
 }
 

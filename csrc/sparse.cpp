@@ -146,18 +146,10 @@ void spmm(const Input& columns, const Input& starts, const Input& tiles, const I
   });
 }
 
-template <int Apart, class V, int... Lanes> LUCIOLA_INLINE V swap_lanes(V value, std::integer_sequence<int, Lanes...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(value, value, (Lanes ^ Apart)...);
-#else
-  return __builtin_shuffle(value, Flags<Lane<V>>{(Lanes ^ Apart)...});
-#endif
-}
-
 // Adds the lanes that lie `Apart`: those of `a` where that bit of the lane's number is clear, and of `b` where it is set.
 template <int Apart, class V> LUCIOLA_INLINE V add_pairs(V a, V b) {
   const auto takes_b = (lane_numbers<Lane<V>>() & Apart) != 0;
-  return (takes_b ? b : a) + swap_lanes<Apart>(takes_b ? a : b, std::make_integer_sequence<int, kLanes<Lane<V>>>{});
+  return (takes_b ? b : a) + swap_lanes(takes_b ? a : b, Apart);
 }
 
 // Lane j gets the sum of vector j, for a third of the work of summing each on its own.

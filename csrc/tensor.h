@@ -71,12 +71,18 @@ template <bool Writable> struct Argument {
     return dense<T>(other.numel);
   }
 
-  // Up to four dimensions with any strides but the last, which is 1.
-  template <class T> Strided<Element<T>> rows(std::initializer_list<int64_t> shape) const {
+  // Up to four dimensions with any strides.
+  template <class T> Strided<Element<T>> strided(std::initializer_list<int64_t> shape) const {
     require(shape.size() <= 4 && sizes == std::vector<int64_t>(shape), "a tensor has the wrong shape");
-    require(!numel || sizes.back() == 1 || strides.back() == 1, "a tensor's rows are not contiguous");
     Strided<Element<T>> view{typed<T>()};
     std::copy(strides.begin(), strides.end(), view.strides);
+    return view;
+  }
+
+  // The same, but that the last stride is 1.
+  template <class T> Strided<Element<T>> rows(std::initializer_list<int64_t> shape) const {
+    const auto view = strided<T>(shape);
+    require(!numel || sizes.back() == 1 || strides.back() == 1, "a tensor's rows are not contiguous");
     return view;
   }
 

@@ -3,6 +3,7 @@
 //
 // Images are [batch, channels, height, width]. A *band* is one row of tiles, and bands are numbered through the batch.
 // Transformed tiles are [16, tiles, channels], for the bands from `first` on.
+#include "gemm.h"
 #include "parallel.h"
 
 namespace luciola {
@@ -11,51 +12,55 @@ namespace {
 constexpr int64_t kChannels = 16;  // a cache line
 using Line = VectorOf<float, kChannels>::type;
 
+// A run of bands over a batch of images.
 struct Tiling {
   int64_t batch, channels, height, width;
-  int64_t bands_per_image, across, first, bands;
+  int64_t bands_per_image, across, first = 0, bands = 0;
+  int64_t plane = 0;  // from one of the 16 matrices of tiles to the next
+  bool is_serial = false;
 
-  template <bool A, bool B>
-  Tiling(const Argument<A>& images, const Argument<B>& tiles, int64_t down, int64_t across, int64_t first)
+  template <bool Writable> Tiling(const Argument<Writable>& images, int64_t down, int64_t across)
       : batch(images.size(0)), channels(images.size(1)), height(images.size(2)), width(images.size(3)),
-        bands_per_image(down), across(across), first(first), bands(across > 0 ? tiles.size(1) / across : 0) {
+        bands_per_image(down), across(across) {
     require(images.numel == batch * channels * height * width && channels % kChannels == 0, "the images do not fit");
-    require(down > 0 && bands > 0 && first >= 0 && first + bands <= batch * down, "the bands do not fit");
+    require(images.numel > 0 && down > 0 && across > 0, "there are no tiles");
   }
 
-  int64_t plane() const { return bands * across * channels; }
+  // Makes this the run from `start` on that `tiles` holds, and returns their memory.
+  template <bool Writable> auto* cover(const Argument<Writable>& tiles, int64_t start) {
+    first = start, bands = tiles.size(1) / across;
+    require(bands > 0 && first >= 0 && first + bands <= batch * bands_per_image, "the bands do not fit");
+    const auto view = tiles.template rows<float>({16, bands * across, channels});
+    require(view.strides[1] == channels, "the tiles have gaps");
+    plane = view.strides[0];
+    return view.data;
+  }
+
+  // The odd cache line keeps the 16 matrices from falling into the same sets.
+  int64_t plane_for(int64_t count) const { return count * across * channels + kChannels; }
+
+  // A run for the calling thread alone.
+  Tiling part(int64_t start, int64_t count) const {
+    Tiling run = *this;
+    run.first = start, run.bands = count, run.plane = plane_for(count), run.is_serial = true;
+    return run;
+  }
 
   // Runs body(image, channel, first band in it, count, offset of the first tile, scratch) for pieces that stay in cache.
   template <class Body> void for_each_piece(Body body) const {
-    const int64_t pitch = 2 * across + 2, most = std::max<int64_t>(1, 512 / pitch), blocks = channels / kChannels;
-    parallel_for(blocks * bands, ceil_div(kGrain / 64, across), [&](int64_t begin, int64_t end) {
+    const int64_t pitch = 2 * across + 2, most = std::clamp<int64_t>(512 / pitch, 1, bands), items = channels / kChannels * bands;
+    auto run = [&](int64_t begin, int64_t end) {
       Scratch<Line> scratch((2 * most + 2) * pitch);
       for (int64_t item = begin, count; item < end; item += count) {
         const int64_t band = item % bands, channel = item / bands * kChannels, own = (first + band) % bands_per_image;
         count = std::min({most, end - item, bands - band, bands_per_image - own});
         body((first + band) / bands_per_image, channel, own, count, band * across * channels + channel, scratch.get());
       }
-    });
+    };
+    if (is_serial) run(0, items);
+    else parallel_for(items, ceil_div(kGrain / 64, across), run);
   }
 };
-
-// Swaps the rows and columns of a square of vectors.
-LUCIOLA_INLINE void transpose(Vec<float> (&square)[kLanes<float>]) {
-  constexpr int n = kLanes<float>;
-  const Flags<float> numbers = lane_numbers<float>();
-#pragma GCC unroll 4
-  for (int step = 1; step < n; step *= 2)
-#pragma GCC unroll 16
-    for (int i = 0; i < n; ++i)
-      if (!(i & step)) {
-        const Vec<float> upper = square[i], lower = square[i + step];
-        Vec<float> swapped_upper, swapped_lower;
-#pragma GCC unroll 16
-        for (int lane = 0; lane < n; ++lane) swapped_upper[lane] = upper[lane ^ step], swapped_lower[lane] = lower[lane ^ step];
-        square[i] = (numbers & step) != 0 ? swapped_lower : upper;
-        square[i + step] = (numbers & step) != 0 ? lower : swapped_upper;
-      }
-}
 
 // Moves `count` pixels of 16 planes into lines, or back.
 template <bool ToLines, class F> LUCIOLA_INLINE void move_row(F* planes, int64_t plane, Line* lines, int64_t count) {
@@ -78,7 +83,7 @@ template <bool ToLines, class F> LUCIOLA_INLINE void move_row(F* planes, int64_t
 
 // Windows of 4x4 that overlap, for what is convolved; or of 2x2, for the gradient that a filter's is summed against.
 template <int Side> void spread(const Tiling& t, const float* images, float* tiles, int64_t padding) {
-  const int64_t pitch = 2 * t.across + 2, plane = t.plane(), used = std::min(t.width, pitch - padding);
+  const int64_t pitch = 2 * t.across + 2, plane = t.plane, used = std::min(t.width, pitch - padding);
   t.for_each_piece([&](int64_t image, int64_t channel, int64_t band, int64_t count, int64_t offset, Line* lines) {
     for (int64_t row = 0; row < 2 * count + Side - 2; ++row) {
       const int64_t y = 2 * band + row - padding;
@@ -109,18 +114,9 @@ template <int Side> void spread(const Tiling& t, const float* images, float* til
   });
 }
 
-void winograd_spread(const Input& images, const Output& tiles, int64_t side, int64_t padding, int64_t down, int64_t across, int64_t first) {
-  const Tiling t(images, tiles, down, across, first);
-  require((side == 2 || side == 4) && padding >= 0 && padding <= side - 2, "the window does not fit");
-  (side == 2 ? spread<2> : spread<4>)(t, images.contiguous<float>(images.numel), tiles.contiguous<float>(16 * t.plane()), padding);
-}
-
 // From the 16 products to each tile's 2x2 results.
-void winograd_gather(const Input& tiles, const Output& images, int64_t first) {
-  const Tiling t(images, tiles, ceil_div(images.size(2), 2), ceil_div(images.size(3), 2), first);
-  const int64_t pitch = 2 * t.across + 2, plane = t.plane();
-  const float* products = tiles.contiguous<float>(16 * plane);
-  float* results = images.contiguous<float>(images.numel);
+void gather(const Tiling& t, const float* products, float* results) {
+  const int64_t pitch = 2 * t.across + 2, plane = t.plane;
   t.for_each_piece([&](int64_t image, int64_t channel, int64_t band, int64_t count, int64_t offset, Line* lines) {
     for (int64_t down = 0; down < count; ++down)
       for (int64_t x = 0; x < t.across; ++x, offset += t.channels)
@@ -144,9 +140,74 @@ void winograd_gather(const Input& tiles, const Output& images, int64_t first) {
   });
 }
 
+Tiling covering(const Output& images) { return {images, ceil_div(images.size(2), 2), ceil_div(images.size(3), 2)}; }
+
+void winograd_spread(const Input& images, const Output& tiles, int64_t side, int64_t padding, int64_t down, int64_t across, int64_t first) {
+  require((side == 2 || side == 4) && padding >= 0 && padding <= side - 2, "the window does not fit");
+  Tiling t(images, down, across);
+  float* const room = t.cover(tiles, first);
+  (side == 2 ? spread<2> : spread<4>)(t, images.contiguous<float>(images.numel), room, padding);
+}
+
+void winograd_gather(const Input& tiles, const Output& images, int64_t first) {
+  Tiling t = covering(images);
+  const float* const products = t.cover(tiles, first);
+  gather(t, products, images.contiguous<float>(images.numel));
+}
+
+// With few channels the transforms are half the work, and each thread keeps its own tiles in its own cache.
+// Runs body(thread, run of `a`, its tiles, run of `b`, its tiles) over all bands.
+template <class Body> void for_each_cached_run(const Tiling& a, const Tiling& b, int threads, Body body) {
+  constexpr int64_t kCachedFloats = 96 << 10;
+  const int64_t total = a.batch * a.bands_per_image;
+  const int64_t most = std::max<int64_t>(2, kCachedFloats / (16 * a.across * (a.channels + b.channels)));
+  parallel_parts(threads, [&](int thread) {
+    Scratch<float> a_tiles(16 * a.plane_for(most)), b_tiles(16 * b.plane_for(most));
+    for (int64_t first = total * thread / threads, end = total * (thread + 1) / threads; first < end; first += most) {
+      const int64_t count = std::min(most, end - first);
+      body(thread, a.part(first, count), a_tiles.get(), b.part(first, count), b_tiles.get());
+    }
+  });
+}
+
+// `factors` is the transformed filter, [16, outputs, inputs].
+void narrow_input_gradient(const Input& grad, const Input& factors, const Output& grad_input, int64_t padding) {
+  const Tiling inputs = covering(grad_input), outputs(grad, inputs.bands_per_image, inputs.across);
+  require(inputs.batch == outputs.batch && padding >= 0 && padding <= 2, "the gradients do not fit");
+  const int64_t size = outputs.channels * inputs.channels;
+  const float *g = grad.contiguous<float>(grad.numel), *w = factors.contiguous<float>(16 * size);
+  float* const dx = grad_input.contiguous<float>(grad_input.numel);
+  const int threads = threads_for(inputs.batch * inputs.bands_per_image, 2);
+  for_each_cached_run(outputs, inputs, threads, [&](int, const Tiling& from, float* slopes, const Tiling& to, float* products) {
+    spread<4>(from, g, slopes, 2 - padding);
+    for (int i = 0; i < 16; ++i)
+      multiply<float>(to.bands * to.across, to.channels, from.channels, {slopes + i * from.plane, from.channels, 1},
+                      w + i * size, to.channels, products + i * to.plane, to.channels, false);
+    gather(to, products, dx);
+  });
+}
+
+// Adds to `sums`, which is [threads, 16, outputs, inputs].
+void narrow_filter_gradient(const Input& grad, const Input& input, const Output& sums, int64_t padding) {
+  const Tiling outputs(grad, ceil_div(grad.size(2), 2), ceil_div(grad.size(3), 2)), inputs(input, outputs.bands_per_image, outputs.across);
+  require(inputs.batch == outputs.batch && padding >= 0 && padding <= 2 && sums.size(0) > 0, "the gradients do not fit");
+  const int64_t size = outputs.channels * inputs.channels, threads = sums.size(0);
+  const float *g = grad.contiguous<float>(grad.numel), *x = input.contiguous<float>(input.numel);
+  float* const totals = sums.contiguous<float>(threads * 16 * size);
+  for_each_cached_run(outputs, inputs, threads, [&](int thread, const Tiling& from, float* slopes, const Tiling& to, float* windows) {
+    spread<2>(from, g, slopes, 0);
+    spread<4>(to, x, windows, padding);
+    for (int i = 0; i < 16; ++i)
+      multiply<float>(from.channels, to.channels, to.bands * to.across, {slopes + i * from.plane, 1, from.channels},
+                      windows + i * to.plane, to.channels, totals + (16 * thread + i) * size, to.channels, true);
+  });
+}
+
 const Bindings bindings([](nb::module_& module) {
   module.def("winograd_spread", winograd_spread);
   module.def("winograd_gather", winograd_gather);
+  module.def("narrow_input_gradient", narrow_input_gradient);
+  module.def("narrow_filter_gradient", narrow_filter_gradient);
 });
 
 }  // namespace

@@ -122,7 +122,8 @@ def test_norm_sum_and_activation_are_replayed_in_one_pass():
     def block(self, x):
         return self.norm(self.conv(x)).add_(x).relu_()
 
-    model = nn.Sequential(Lambda(block, conv=nn.Conv2d(8, 8, 1), norm=nn.BatchNorm2d(8)), nn.Conv2d(8, 8, 1))
+    first, last = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))  # their gradients stay PyTorch's, to the bit
+    model = nn.Sequential(Lambda(block, conv=first, norm=nn.BatchNorm2d(8)), last)
     x = torch.randn(8, 8, 32, 32)
     expected = gradients(copy.deepcopy(model), x)
     loss = luciola.optimize(model)(x).sum()

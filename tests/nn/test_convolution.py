@@ -46,14 +46,19 @@ def assert_substituted_and_exact(theirs, *inputs):
 
 @pytest.mark.parametrize("stride", [1, 2, (3, 1)])
 @pytest.mark.parametrize("channels", [5, 300])
-def test_pointwise(stride, channels):
+@pytest.mark.parametrize("gain", [0, 2], ids=["BLAS", "native"])
+def test_pointwise(monkeypatch, stride, channels, gain):
+    monkeypatch.setattr("luciola.kernels.product.gain_over_blas", lambda: gain)
     inputs = torch.randn(3, channels, 30, 27), torch.randn(7, channels, 1, 1), torch.randn(7)
     assert_substituted_and_exact(convolution(stride), *inputs)
 
 
 @pytest.mark.parametrize("padding", range(3))
 @pytest.mark.parametrize("shape", [(50, 64, 4, 5), (5, 80, 15, 14), (1, 64, 7, 601), (2, 64, 83, 34)])
-def test_three_by_three(instruction_set, shape, padding):
+@pytest.mark.parametrize("path", ["narrow", "wide, native", "wide, BLAS"])
+def test_three_by_three(monkeypatch, instruction_set, shape, padding, path):
+    monkeypatch.setattr("luciola.kernels.convolution._NARROW_FILTERS", math.inf if path == "narrow" else 0)
+    monkeypatch.setattr("luciola.kernels.product.gain_over_blas", lambda: 0 if "BLAS" in path else 2)
     inputs = torch.randn(shape).relu(), torch.randn(96, shape[1], 3, 3), torch.randn(96)
     assert_substituted_and_exact(convolution(1, padding), *inputs)
 
@@ -84,3 +89,40 @@ def test_second_derivatives():
 
     results = penalty_gradient(luciola.optimized()(convolution())), penalty_gradient(convolution())
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("padding", "dilation"), [("same", 1), ("same", 2), ("valid", 1)])
+@pytest.mark.parametrize("filters", [(6, 1, 5, 3), (4, 6, 1, 1)])
+def test_padding_by_name(padding, dilation, filters):
+    assert_substituted_and_exact(convolution(1, padding, dilation), torch.randn(2, 6, 20, 21), torch.randn(filters))
+
+
+def test_a_wide_depthwise_filter_in_channels_last():
+    x, weight = torch.randn(2, 6, 11, 9).contiguous(memory_format=torch.channels_last), torch.randn(6, 1, 7, 7)
+    assert_substituted_and_exact(convolution(1, 3), x, weight)
+    ours, theirs = (run(f, x, weight) for f in (luciola.optimized()(convolution(1, 3)), convolution(1, 3)))
+    assert ours[1].stride() == theirs[1].stride()
+
+
+@pytest.mark.parametrize(("filters", "stride"), [((8, 6, 3, 3), 2), ((8, 3, 5, 2), 1)])
+def test_a_large_batch_in_pieces(monkeypatch, filters, stride):
+    monkeypatch.setattr("luciola.kernels.convolution._PIECE_BYTES_PER_THREAD", 8000 // torch.get_num_threads())
+    assert_substituted_and_exact(convolution(stride, 1), torch.randn(7, 6, 12, 12), torch.randn(filters))
+
+
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1), (5, 1)])
+@pytest.mark.parametrize("other_use", ["none", "held", "saved", "twice"])
+def test_the_inputs_memory_is_reused_only_when_nothing_else_reads_it(monkeypatch, size, stride, other_use):
+    monkeypatch.setattr("luciola.kernels.convolution._PIECE_BYTES_PER_THREAD", 1)
+    x, weight = torch.randn(3, 32, 30, 30, requires_grad=True), torch.randn(32, 32, size, size, requires_grad=True)
+
+    def results(scope):
+        with scope:
+            hidden = F.silu(x * 2)
+            loss = hidden.square().mean() if other_use == "saved" else 0
+            loss = loss + convolution(stride)(hidden, weight).mean()
+        hidden = [hidden] if other_use == "held" else []
+        first = torch.autograd.grad(loss, (x, weight), retain_graph=True) if other_use == "twice" else ()
+        return *first, *torch.autograd.grad(loss, (x, weight)), *hidden
+
+    torch.testing.assert_close(results(luciola.optimized()), results(torch.enable_grad()))

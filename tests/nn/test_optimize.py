@@ -124,13 +124,17 @@ def test_checkpointing_recomputes_with_the_masks_of_forward(options, reentrant, 
     assert (x.grad * direction).sum().item() == pytest.approx(slope.item(), rel=1e-6)
 
 
-def test_selective_checkpointing():
+@pytest.mark.parametrize("gain", [0, 2], ids=["PyTorch's products", "native products"])
+def test_selective_checkpointing(monkeypatch, gain):
+    monkeypatch.setattr("luciola.nn._linear.gain_over_blas", lambda: gain)
+
     def forward(self, x):
         contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
         return checkpoint(self.block, self.first(x).repeat(32, 1), use_reentrant=False, context_fn=contexts)
 
     theirs = Lambda(forward, first=mlp(), block=mlp())
-    assert_same_gradients(luciola.optimize(copy.deepcopy(theirs)), theirs)
+    found = gradients(luciola.optimize(copy.deepcopy(theirs)), X), gradients(theirs, X)
+    torch.testing.assert_close(*found, rtol=1e-4 * gain, atol=1e-3 * gain)
 
 
 def test_a_pass_without_gradients_draws_what_one_with_them_does():

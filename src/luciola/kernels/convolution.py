@@ -12,10 +12,17 @@ from torch import Tensor
 
 from luciola.kernels._kernel import kernel
 from luciola.kernels._layout import empty, empty_like
+from luciola.kernels.product import product
 
 WINOGRAD_CHANNELS = 16  # both channel counts must be a multiple
 # Enough tiles for the products to run at full speed, and few enough to stay in cache between the transforms.
 _WINOGRAD_BYTES, _LEAST_TILES = 3 << 20, 192
+# Up to this product of the channel counts, a thread's cache holds the transformed filter and a run of tiles.
+_NARROW_FILTERS = 128 * 128
+# oneDNN's copies of a piece this small reuse the allocator's memory. Those of 20 MiB and more took twice as long.
+_PIECE_BYTES_PER_THREAD = 4 << 20
+
+Window = Sequence[Sequence[int]]  # the stride, the padding and the dilation
 
 
 @kernel(
@@ -37,31 +44,46 @@ def _(cpu: Any, grad: Tensor, x: Tensor, weight: Tensor, *window: Sequence[int])
     return depthwise_backward.reference(grad, x, weight, *window)
 
 
+# The other kinds fill the gradients that they are given, the filter's first: the input's may be the input's own memory.
+
+
 def pointwise_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, stride: Sequence[int], wanted: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
+    grad: Tensor, x: Tensor, weight: Tensor, window: Window, grad_x: Tensor | None, grad_weight: Tensor | None
+) -> None:
     """For a 1x1 filter, as one matrix product per sample."""
-    slopes, matrix, grad_x, grad_weight = grad.flatten(2), weight.flatten(1), None, None
-    read = ..., slice(None, None, stride[0]), slice(None, None, stride[1])
-    if wanted[1]:
-        columns, grad_weight = x[read].flatten(2).mT, torch.zeros_like(weight)
-        if len(x) * weight.numel() <= grad.numel() // 2:
-            torch.sum(torch.bmm(slopes, columns), 0, out=grad_weight.flatten(1))
-        else:  # a product for each sample would take more memory than the gradient
-            grad_weight.flatten(1).addbmm_(slopes, columns)
-        del columns
-    if wanted[0]:
-        grad_x = grad_read = empty(x, x[read].shape)
-        torch.bmm(matrix.T.expand(len(x), -1, -1), slopes, out=grad_read.flatten(2))
-        if grad_read.shape != x.shape:
-            grad_x = empty_like(x).zero_()
-            grad_x[read] = grad_read
-    return grad_x, grad_weight
+    slopes, matrix = grad.flatten(2), weight.flatten(1)
+    read = ..., slice(None, None, window[0][0]), slice(None, None, window[0][1])
+    if grad_weight is not None:
+        product(slopes, x[read].flatten(2).mT, grad_weight.view(1, *matrix.shape), False)
+    if grad_x is not None:
+        grad_read = grad_x if grad.shape[2:] == x.shape[2:] else empty(x, x[read].shape)
+        product(matrix.T.expand(len(x), -1, -1), slopes, grad_read.flatten(2), False)
+        if grad_read is not grad_x:
+            grad_x.zero_()[read] = grad_read
 
 
-def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, padding: int, wanted: Sequence[bool]) -> Any:
-    window = (1, 1), (padding, padding), (1, 1)
-    return torch.ops.aten.convolution_backward(grad, x, weight, None, *window, False, (0, 0), 1, (*wanted, False))
+def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, window: Window, wanted: Sequence[bool]) -> Any:
+    groups = x.shape[1] // weight.shape[1]
+    return torch.ops.aten.convolution_backward(grad, x, weight, None, *window, False, (0, 0), groups, (*wanted, False))
+
+
+def samples_in_a_piece(sample_bytes: int) -> int:
+    return max(1, _PIECE_BYTES_PER_THREAD * torch.get_num_threads() // sample_bytes)
+
+
+def backward_in_pieces(
+    grad: Tensor, x: Tensor, weight: Tensor, window: Window, grad_x: Tensor | None, grad_weight: Tensor | None
+) -> None:
+    """oneDNN's own, on a few samples at a time."""
+    size = samples_in_a_piece(max(grad[0].nbytes, x[0].nbytes))
+    for first in range(0, len(x), size):
+        piece = slice(first, first + size)
+        found = _dense_backward(grad[piece], x[piece], weight, window, (grad_x is not None, grad_weight is not None))
+        if grad_weight is not None:
+            grad_weight.add_(found[1]) if first else grad_weight.copy_(found[1])
+        if grad_x is not None:
+            grad_x[piece] = found[0]
+        del found
 
 
 def _filter_transform(like: Tensor) -> Tensor:
@@ -82,34 +104,55 @@ def _bands(images: Tensor, channels: Sequence[int]) -> Iterator[tuple[Any, ...]]
         yield (down, across, first), *views
 
 
-@kernel("winograd_input_gradient(Tensor grad, Tensor x, Tensor weight, int padding) -> Tensor")
-def winograd_input_gradient(grad: Tensor, x: Tensor, weight: Tensor, padding: int) -> Tensor:
-    """For a 3x3 filter with a stride of 1."""
-    return _dense_backward(grad, x, weight, padding, (True, False))[0]
+def _unit_window(padding: int) -> Window:
+    return (1, 1), (padding, padding), (1, 1)
+
+
+@kernel("winograd_input_gradient(Tensor grad, Tensor weight, int padding, Tensor(a!) grad_x) -> ()")
+def winograd_input_gradient(grad: Tensor, weight: Tensor, padding: int, grad_x: Tensor) -> None:
+    grad_x.copy_(_dense_backward(grad, grad_x, weight, _unit_window(padding), (True, False))[0])
 
 
 @winograd_input_gradient.native
-def _(cpu: Any, grad: Tensor, x: Tensor, weight: Tensor, padding: int) -> Tensor:
+def _(cpu: Any, grad: Tensor, weight: Tensor, padding: int, grad_x: Tensor) -> None:
     factors = (_filter_transform(weight).flip(1) @ weight.view(-1, 9).T).view(16, *weight.shape[:2])
-    grad_x = empty_like(x)
-    for place, slopes, products in _bands(x, weight.shape[:2]):
-        cpu.winograd_spread(grad, slopes, 4, 2 - padding, *place)
-        cpu.winograd_gather(torch.bmm(slopes, factors, out=products), grad_x, place[-1])
-    # Its differences turn infinities into NaNs.
-    return grad_x if grad_x.sum().isfinite() else winograd_input_gradient.reference(grad, x, weight, padding)
+    if weight.shape[:2].numel() <= _NARROW_FILTERS:
+        cpu.narrow_input_gradient(grad, factors, grad_x, padding)
+    else:
+        for place, slopes, products in _bands(grad_x, weight.shape[:2]):
+            cpu.winograd_spread(grad, slopes, 4, 2 - padding, *place)
+            product.run(slopes, factors, products, False)
+            cpu.winograd_gather(products, grad_x, place[-1])
+    if not grad_x.sum().isfinite():  # its differences turn infinities into NaNs
+        winograd_input_gradient.reference(grad, weight, padding, grad_x)
 
 
 @kernel("winograd_filter_gradient(Tensor grad, Tensor x, Tensor weight, int padding) -> Tensor")
 def winograd_filter_gradient(grad: Tensor, x: Tensor, weight: Tensor, padding: int) -> Tensor:
-    return _dense_backward(grad, x, weight, padding, (False, True))[1]
+    return _dense_backward(grad, x, weight, _unit_window(padding), (False, True))[1]
 
 
 @winograd_filter_gradient.native
 def _(cpu: Any, grad: Tensor, x: Tensor, weight: Tensor, padding: int) -> Tensor:
-    sums = weight.new_zeros(16, *weight.shape[:2])
-    for place, slopes, windows in _bands(grad, weight.shape[:2]):
-        cpu.winograd_spread(grad, slopes, 2, 0, *place)
-        cpu.winograd_spread(x, windows, 4, padding, *place)
-        sums.baddbmm_(slopes.mT, windows)
+    if weight.shape[:2].numel() <= _NARROW_FILTERS:
+        by_thread = weight.new_zeros(cpu.threads(), 16, *weight.shape[:2])
+        cpu.narrow_filter_gradient(grad, x, by_thread, padding)
+        sums = by_thread.sum(0)
+    else:
+        sums = weight.new_zeros(16, *weight.shape[:2])
+        for place, slopes, windows in _bands(grad, weight.shape[:2]):
+            cpu.winograd_spread(grad, slopes, 2, 0, *place)
+            cpu.winograd_spread(x, windows, 4, padding, *place)
+            product.run(slopes.mT, windows, sums, True)
     grad_weight = (_filter_transform(weight).T @ sums.view(16, -1)).T.reshape(weight.shape)
     return grad_weight if grad_weight.sum().isfinite() else winograd_filter_gradient.reference(grad, x, weight, padding)
+
+
+def winograd_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, window: Window, grad_x: Tensor | None, grad_weight: Tensor | None
+) -> None:
+    """For a 3x3 filter with a stride of 1."""
+    if grad_weight is not None:
+        grad_weight.copy_(winograd_filter_gradient(grad, x, weight, window[1][0]))
+    if grad_x is not None:
+        winograd_input_gradient(grad, weight, window[1][0], grad_x)

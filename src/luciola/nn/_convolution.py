@@ -1,25 +1,49 @@
-"""Depthwise, 1x1 and 3x3 convolutions: PyTorch's forward pass, and a faster backward pass."""
+"""Convolutions on a CPU: PyTorch's forward pass, and a faster backward pass for the kinds that have one."""
 
+import enum
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from luciola import kernels
+from luciola import kernels, memory
 from luciola.kernels import convolution
-from luciola.nn._operator import Function, expect, is_supported, needs_formula, needs_grad, per_dimension
+from luciola.nn._operator import (
+    Declined,
+    Function,
+    expect,
+    is_supported,
+    needs_formula,
+    needs_grad,
+    per_dimension,
+    room_for_gradient,
+    try_attempt,
+)
 
 # On smaller planes oneDNN's copies stay in cache, and its arithmetic is the faster.
 _MIN_POINTWISE_PLANE = 192
 # With fewer, Winograd's transforms take as long as they save.
-_MIN_WINOGRAD_CHANNELS = 64
+_MIN_WINOGRAD_CHANNELS = 32
+# In channels_last, oneDNN is fast up to this width of a depthwise filter. Beyond it, copying to the usual layout pays.
+_MAX_CHANNELS_LAST_TAPS = 3
+_NO_BETTER = "PyTorch's own backward pass is as good"
+
+
+class _Way(enum.Enum):
+    DEPTHWISE = enum.auto()
+    POINTWISE = enum.auto()
+    WINOGRAD = enum.auto()
+    IN_PIECES = enum.auto()
 
 
 class _Convolution(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, window: Any, groups: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, window: Any, groups: int, way: _Way) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.window, ctx.groups = window, groups
+        ctx.window, ctx.groups, ctx.way = window, groups, way
+        if way is not _Way.DEPTHWISE and (tape := memory.active_tape()) is not None:
+            tape.may_overwrite(x)
         stride, padding, dilation = window
         return torch.conv2d(x, weight, bias, stride, padding, dilation, groups)
 
@@ -28,47 +52,74 @@ class _Convolution(Function):
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
         if needs_formula(grad):
             arguments = grad, x, weight, weight.shape[:1], *ctx.window, False, (0, 0), ctx.groups, wanted
-            return *torch.ops.aten.convolution_backward(*arguments), None, None
-        grad, x, weight = map(kernels.contiguous, (grad, x, weight))
+            return *torch.ops.aten.convolution_backward(*arguments), None, None, None
+        grad, weight = kernels.contiguous(grad), kernels.contiguous(weight)
         with torch.autocast("cpu", enabled=False):
-            if ctx.groups > 1:
-                grads = convolution.depthwise_backward(grad, x, weight, *ctx.window)
-            elif weight.shape[2] == 1:
-                grads = convolution.pointwise_backward(grad, x, weight, ctx.window[0], wanted)
+            if ctx.way is _Way.DEPTHWISE:
+                grad_x, grad_weight = convolution.depthwise_backward(grad, kernels.contiguous(x), weight, *ctx.window)
+                grads = kernels.with_strides(grad_x, x.stride()), grad_weight
             else:
-                arguments = grad, x, weight, ctx.window[1][0]
-                grad_weight = convolution.winograd_filter_gradient(*arguments) if wanted[1] else None
-                grads = convolution.winograd_input_gradient(*arguments) if wanted[0] else None, grad_weight
-        return *grads, grad.sum((0, 2, 3)) if wanted[2] else None, None, None
+                grads = room_for_gradient(x) if wanted[0] else None, kernels.empty_like(weight) if wanted[1] else None
+                _FILLERS[ctx.way](grad, kernels.contiguous(x), weight, ctx.window, *grads)
+        return *grads, grad.sum((0, 2, 3)) if wanted[2] else None, None, None, None
+
+
+_FILLERS = {
+    _Way.POINTWISE: convolution.pointwise_backward,
+    _Way.WINOGRAD: convolution.winograd_backward,
+    _Way.IN_PIECES: convolution.backward_in_pieces,
+}
+
+
+def _window(weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[list[int]]:
+    stride, dilation = per_dimension(stride, 2), per_dimension(dilation, 2)
+    expect(min(stride) > 0)
+    if padding == "same":
+        reaches = [gap * (taps - 1) for gap, taps in zip(dilation, weight.shape[2:], strict=True)]
+        expect(stride == [1, 1] and not any(reach % 2 for reach in reaches))
+        padding = [reach // 2 for reach in reaches]
+    return [stride, per_dimension(0 if padding == "valid" else padding, 2), dilation]
+
+
+def _suits_winograd(shape: Sequence[int], channels: Sequence[int]) -> bool:
+    tiles = shape[0] * (shape[2] // 2) * (shape[3] // 2)
+    is_aligned = not any(count % convolution.WINOGRAD_CHANNELS for count in channels)
+    is_large = min(channels) >= _MIN_WINOGRAD_CHANNELS and max(*channels, _MIN_POINTWISE_PLANE) <= tiles
+    return is_aligned and is_large and min(shape[2:]) > 3
+
+
+def _way_for(x: Tensor, weight: Tensor, window: list[list[int]], groups: int) -> _Way | None:
+    (stride, padding, dilation), shape, filters = window, x.shape, weight.shape
+    if groups == shape[1] == filters[0] != 1:
+        is_worth_copying = filters[3] > _MAX_CHANNELS_LAST_TAPS and kernels.is_dense(x)
+        return _Way.DEPTHWISE if x.is_contiguous() or is_worth_copying else None
+    if not x.is_contiguous():
+        return None
+    plane = (shape[2] // stride[0]) * (shape[3] // stride[1])
+    if groups == 1 and filters[2:] == (1, 1) and padding == [0, 0] and plane >= _MIN_POINTWISE_PLANE:
+        return _Way.POINTWISE
+    is_plain = groups == 1 and stride == dilation == [1, 1] and padding in ([0, 0], [1, 1], [2, 2])
+    if is_plain and filters[2:] == (3, 3) and _suits_winograd(shape, filters[:2]):
+        return _Way.WINOGRAD
+    sample_bytes = max(shape[1:].numel(), filters[0] * plane) * x.itemsize
+    return _Way.IN_PIECES if shape[0] > 2 * convolution.samples_in_a_piece(sample_bytes) else None
 
 
 def has_faster_backward(args: Any) -> bool:
-    """A quick look at the positional arguments of `conv2d`, which is how `nn.Conv2d` passes them."""
+    """A look at the positional arguments of `conv2d`, which is how `nn.Conv2d` passes them."""
     if len(args) != 7 or not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor) and args[0].is_cpu):
         return False
-    shape, filters, groups = args[0].shape, args[1].shape, args[6]
-    if len(shape) != 4 or len(filters) != 4:
+    x, weight, _, *window, groups = args
+    if not (x.dim() == weight.dim() == 4 and x.numel()):
         return False
-    if groups != 1:
-        return groups == shape[1] == filters[0]
-    if filters[2:] == (3, 3):
-        tiles, channels = shape[0] * (shape[2] // 2) * (shape[3] // 2), filters[:2]
-        is_aligned = not any(count % convolution.WINOGRAD_CHANNELS for count in channels)
-        is_large = min(channels) >= _MIN_WINOGRAD_CHANNELS and max(*channels, _MIN_POINTWISE_PLANE) <= tiles
-        return is_aligned and is_large and min(shape[2:]) > 3 and args[3] in (1, (1, 1), [1, 1])
-    return filters[2:] == (1, 1) and shape[2] * shape[3] >= _MIN_POINTWISE_PLANE
+    window = try_attempt(_window, (weight, *window), {})
+    return not isinstance(window, Declined) and _way_for(x, weight, window, groups) is not None
 
 
 def conv2d(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
-    reason = "PyTorch's own backward pass is as good"
-    expect(is_supported(x, weight, bias) and needs_grad(x, weight) and x.dtype == torch.float32, reason)
-    expect(not torch.is_autocast_enabled("cpu") and x.is_contiguous() and weight.is_contiguous(), reason)
-    window = [per_dimension(value, 2) for value in (stride, padding, dilation)]
-    if groups == 1 and weight.shape[2] == 3:
-        expect(window[1] in ([0, 0], [1, 1], [2, 2]) and window[2] == [1, 1], reason)
-    elif groups == 1:
-        rows, columns = (size // max(step, 1) for size, step in zip(x.shape[2:], window[0], strict=True))
-        expect(window[1] == [0, 0] and rows * columns >= _MIN_POINTWISE_PLANE, reason)
-    return _Convolution.apply(x, weight, bias, window, groups)
+    expect(is_supported(x, weight, bias) and needs_grad(x, weight) and x.dtype == torch.float32, _NO_BETTER)
+    expect(not torch.is_autocast_enabled("cpu") and weight.is_contiguous(), _NO_BETTER)
+    window = _window(weight, stride, padding, dilation)
+    return _Convolution.apply(x, weight, bias, window, groups, _way_for(x, weight, window, groups))

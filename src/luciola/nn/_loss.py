@@ -20,6 +20,7 @@ from luciola.nn._operator import (
     needs_formula,
     needs_grad,
     operator,
+    room_for_gradient,
     try_attempt,
 )
 
@@ -112,7 +113,7 @@ class _CrossEntropy(Function):
         if needs_formula(grad):
             return *differentiate(ctx.form.formula, (logits, target, class_weight), (grad,)), None, None
         labels = _Labels(target, class_weight, ctx.form)
-        out = logits.data if memory.is_disposable(logits) else kernels.empty_like(logits)
+        out = room_for_gradient(logits)
         return labels.write_gradient(out, logits, statistics, labels.row_gradients(grad)), None, None, None, None
 
 

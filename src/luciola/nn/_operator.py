@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import handle_torch_function, has_torch_function
 
-from luciola import kernels
+from luciola import kernels, memory
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -172,6 +172,14 @@ class Function(torch.autograd.Function):
 def needs_formula(*grads: Tensor | None) -> bool:
     """Whether a backward pass has to be differentiable itself, or was given a batch of gradients."""
     return torch.is_grad_enabled() or not all(grad is None or kernels.is_plain(grad) for grad in grads)
+
+
+def room_for_gradient(saved: Tensor) -> Tensor:
+    """A contiguous tensor of the same shape: `saved` itself, if forward told the planner so and nothing else reads it.
+
+    That spares both the memory and the page faults of a new one.
+    """
+    return saved.data if saved.is_contiguous() and memory.is_disposable(saved) else kernels.empty(saved, saved.shape)
 
 
 def differentiate(

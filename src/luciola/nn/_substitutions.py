@@ -18,6 +18,7 @@ from luciola.nn import (
     _comparisons,
     _convolution,
     _dropout,
+    _linear,
     _loss,
     _norm,
     _pool,
@@ -135,6 +136,8 @@ def _table() -> dict[Callable[..., Any], Substitution]:
     table[F.conv2d] = Substitution(
         _convolution.conv2d, "faster backward", concerns=lambda args, kwargs: _convolution.has_faster_backward(args)
     )
+    table[F.linear] = Substitution(_linear.linear, "own backward", concerns=_linear.concerns_at(0))
+    table[torch.addmm] = Substitution(_linear.addmm, "own backward", concerns=_linear.concerns_at(1))
     table[F.cross_entropy] = Substitution(
         _loss.cross_entropy.attempt, "no log-probabilities", guard=_expect_classes_last
     )

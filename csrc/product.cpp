@@ -1,0 +1,104 @@
+// Batches of matrix products, for the gradients of linear layers and convolutions.
+#include <array>
+#include <numeric>
+
+#include "gemm.h"
+#include "rows.h"
+
+namespace luciola {
+namespace {
+
+// A block of the result, and the rows of the left factor that go with it, stay in the second-level cache.
+constexpr int64_t kBlockRows = 240, kBlockColumns = 256;
+constexpr int64_t kPanelColumns = detail::kTileVectors * kLanes<float>, kDepth = detail::kPanelDepth;
+constexpr double kWorkPerThread = 1 << 19;  // multiply-adds
+
+// A length cut into nearly equal pieces of whole units.
+struct Cut {
+  int64_t length, size, count;
+
+  Cut(int64_t length, int64_t most, int64_t unit)
+      : length(length), size(round_up(ceil_div(length, ceil_div(length, most)), unit)), count(ceil_div(length, size)) {}
+
+  int64_t start(int64_t piece) const { return piece * size; }
+  int64_t extent(int64_t piece) const { return std::min(size, length - piece * size); }
+};
+
+struct Factor {
+  Strided<const float> view;
+
+  Factor(const Input& tensor, int64_t batch, int64_t rows, int64_t columns) : view(tensor.strided<float>({batch, rows, columns})) {
+    if (rows == 1) view.strides[1] = 1;
+    if (columns == 1) view.strides[2] = 1;
+    require(view.strides[1] == 1 || view.strides[2] == 1, "neither the rows nor the columns of a factor are contiguous");
+  }
+
+  Matrix<float> operator[](int64_t index) const { return {view.data + index * view.strides[0], view.strides[1], view.strides[2]}; }
+};
+
+// out[i] = left[i] right[i]; or, if `out` has one matrix, the sum of those. With `adds`, on top of what `out` holds.
+void product(const Input& left, const Input& right, const Output& out, bool adds) {
+  require(left.numel > 0 && right.numel > 0, "a factor is empty");
+  const int64_t batch = left.size(0), results = out.size(0);
+  require(results == batch || results == 1, "the result has another batch than the factors");
+  const Cut rows(left.size(1), kBlockRows, detail::kTileRows), columns(right.size(2), kBlockColumns, kPanelColumns);
+  const Cut depth(left.size(2), kDepth, kLanes<float>);
+  const Factor a(left, batch, rows.length, depth.length), b(right, batch, depth.length, columns.length);
+  const Strided<float> c = out.rows<float>({results, rows.length, columns.length});
+
+  const double work = double(left.numel) * columns.length;
+  const int threads = std::clamp<double>(work / kWorkPerThread, 1, available_threads());
+  const int64_t blocks = results * rows.count * columns.count, steps = batch / results * depth.count;
+  // Where the blocks are too few to go round, threads take shares of each one's sum, which are then added in order.
+  const int64_t shares = blocks < 4 * threads ? std::min<int64_t>(steps, threads / std::gcd<int64_t>(blocks, threads)) : 1;
+  const int64_t pitch = padded_stride<float>(columns.size), room = rows.size * pitch;
+  Scratch<float> partial(shares > 1 ? blocks * shares * room : 0);
+
+  auto place = [&](int64_t block) {
+    return std::array{block / columns.count / rows.count, block / columns.count % rows.count, block % columns.count};
+  };
+  auto write = [&](int64_t block, const float* sums) {
+    const auto [result, down, across] = place(block);
+    for (int64_t i = 0; i < rows.extent(down); ++i) {
+      float* const target = c.data + result * c.strides[0] + (rows.start(down) + i) * c.strides[1] + columns.start(across);
+      write_row(target, columns.extent(across), [&](int64_t j, int64_t remaining) {
+        Vec<float> total = load(sums + i * pitch + j);
+        for (int64_t share = 1; share < shares; ++share) total += load(sums + share * room + i * pitch + j);
+        return adds ? total + load(target + j, remaining) : total;
+      });
+    }
+  };
+
+  std::atomic<int64_t> next = 0;
+  parallel_parts(threads, [&](int) {
+    const int64_t left_pitch = padded_stride<float>(depth.size);
+    Scratch<float> own(shares > 1 ? 0 : room), left_block(rows.size * left_pitch), panel(depth.size * kPanelColumns);
+    for (int64_t task; (task = next++) < blocks * shares;) {
+      const auto [result, down, across] = place(task / shares);
+      const int64_t height = rows.extent(down), width = columns.extent(across);
+      const int64_t first = steps * (task % shares) / shares, last = steps * (task % shares + 1) / shares;
+      float* const sums = shares > 1 ? partial + task * room : own.get();
+      for (int64_t step = first; step < last; ++step) {
+        const int64_t index = result + step / depth.count, k = depth.start(step % depth.count);
+        const int64_t deep = depth.extent(step % depth.count);
+        pack(a[index].from(rows.start(down), k), height, deep, left_block.get(), left_pitch);
+        for (int64_t j = 0; j < width; j += kPanelColumns) {
+          const int64_t wide = std::min(kPanelColumns, width - j);
+          pack(b[index].from(k, columns.start(across) + j), deep, wide, panel.get(), kPanelColumns);
+          multiply<float>(height, round_up(wide, kLanes<float>), deep, {left_block, left_pitch, 1}, panel, kPanelColumns,
+                          sums + j, pitch, step > first);
+        }
+      }
+      if (shares == 1) write(task, sums);
+    }
+  });
+  if (shares > 1)
+    parallel_for(blocks, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t block = begin; block < end; ++block) write(block, partial + block * shares * room);
+    });
+}
+
+const Bindings bindings([](nb::module_& module) { module.def("product", product); });
+
+}  // namespace
+}  // namespace luciola
