@@ -1,10 +1,14 @@
 import importlib.util
+from pathlib import Path
 
+import pytest
 import torch
 
 from luciola import kernels
 from luciola.memory import AllocationTracker
 
+ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT.parent / "shared/data"  # the publishers' own files, which may not be redistributed
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 try:
     INSTRUCTION_SETS = kernels.instruction_sets()
@@ -15,6 +19,13 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 BACKENDS = {"reference": ("reference",), **{name: ("native", name) for name in INSTRUCTION_SETS}}
 if HAS_TRITON and not torch.cuda.is_available():
     BACKENDS["triton"] = ("triton",)
+
+
+def downloaded(load, *args):
+    try:
+        return load(*args)
+    except OSError as error:
+        pytest.skip(f"{args[0]} cannot be fetched: {error}")
 
 
 def saved_bytes(function, *args, **kwargs):

@@ -120,7 +120,7 @@ def is_alive(pid):
 def jobs(tmp_path, monkeypatch):
     """The embedded queue, with two slots. The current folder is its jobs' workspace."""
     queue = Jobs(tmp_path)
-    for name in ("LUCIOLA_BACKEND", "LUCIOLA_GRACE_SECONDS", "HAIENV_PATH", "HF_ENV_NAME"):
+    for name in ("LUCIOLA_QUEUE", "LUCIOLA_GRACE_SECONDS", "HAIENV_PATH", "HF_ENV_NAME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("LUCIOLA_HOME", str(queue.home))
     monkeypatch.setenv("LUCIOLA_SLOTS", "2")

@@ -7,8 +7,10 @@ from luciola._lazy import lazy_exports
 if TYPE_CHECKING:
     from luciola import (
         autotune,
+        bench,
         checkpoint,
         client,
+        compat,
         cuda,
         datasets,
         debug,
@@ -32,8 +34,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "autotune",
+    "bench",
     "checkpoint",
     "client",
+    "compat",
     "cuda",
     "datasets",
     "debug",
@@ -57,7 +61,8 @@ __all__ = [
     "utils",
 ]
 
-_FUNCTIONS = {
+_ELSEWHERE = {
+    "nccl": "luciola.compat._nccl",
     **{name: f"luciola.client._suspend:{name}" for name in ("go_suspend", "receive_suspend_command")},
     **{name: f"luciola.client._chain:{name}" for name in ("set_watchdog_time", "set_whole_life_state")},
     "explain": "luciola.nn._explain:explain",
@@ -65,6 +70,6 @@ _FUNCTIONS = {
 }
 __getattr__, __dir__ = lazy_exports(
     __name__,
-    # `pl` needs an extra, so `import *` leaves it out.
-    {name: _FUNCTIONS.get(name, f"luciola.{name}") for name in [*__all__, "pl"]},
+    # `import *` leaves out `pl`, which needs an extra, and `nccl`, which is for programs written for hfai.
+    {name: _ELSEWHERE.get(name, f"luciola.{name}") for name in [*__all__, "pl", "nccl"]},
 )

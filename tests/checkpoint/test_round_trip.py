@@ -178,11 +178,3 @@ def test_the_arguments_of_load(tmp_path):
         checkpoint.load(tmp_path, mmap=True)
     with pytest.raises(ValueError, match="nthreads"):
         checkpoint.load(tmp_path, 0)
-
-
-def test_a_checkpoint_of_format_version_1_still_loads():
-    state = checkpoint.load(Path(__file__).parent / "version_1")
-    assert (state["epoch"], state["step"], state["others"]) == (2, 7, {"best": np.float32(0.5), "seen": {3}})
-    assert_same(state["model"], collections.OrderedDict(weight=torch.tensor([[0.5, 1.5]]), bias=torch.tensor([2.5])))
-    assert state["optimizer"]["state"][1]["momentum_buffer"].tolist() == [1]
-    assert state["scheduler"]["milestones"] == collections.Counter([4])

@@ -66,3 +66,9 @@ def test_a_restart_waits_for_its_delay_and_restores_the_priority(jobs):
     run(job.stop("fail"))
     assert jobs.now(job).stop_code_list == [Stop.INTERRUPT, Stop.MANUAL_FAILED]
     assert not run(job.set_priority(40))
+
+
+def test_the_older_spelling_creates_an_experiment_too(jobs):
+    job = run(client.create_experiment_v2(jobs.document("echo hello", name="greeting")))
+    assert (type(job), job.nb_name) == (client.Experiment, "greeting")
+    assert jobs.lines(jobs.succeeded(job)) == ["hello"]

@@ -1,6 +1,5 @@
 import json
 import wave
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,8 +7,8 @@ import torch
 from PIL import Image
 
 from luciola import datasets
+from tests.helpers import SAMPLES
 
-SAMPLES = Path(__file__).parents[3] / "shared/data"
 pytestmark = pytest.mark.skipif(not SAMPLES.exists(), reason="needs the publishers' sample files")
 
 

@@ -275,3 +275,13 @@ def test_reading_needs_no_pytorch(runs):
     for arguments in (["show", runs[0], "Functional_gelu"], ["compare", runs[0], runs[0]]):
         result = subprocess.run([sys.executable, "-c", code, "debug", *arguments], capture_output=True, check=False)
         assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_the_log_of_a_comparison_can_be_switched_off(tmp_path, capsys):
+    model, step = torch.nn.Linear(4, 4), step_on(torch.randn(2, 4))
+    given = paths(*(record(tmp_path, model, step, tag) for tag in ("a", "b")))
+    debug.compare(given | {"is_print_compare_log": False}, tmp_path, auto_analyze=False)
+    quiet = capsys.readouterr().out
+    debug.compare(given, tmp_path, auto_analyze=False, suffix="again")
+    assert capsys.readouterr().out.startswith("Compared 25 tensors into")
+    assert quiet == ""

@@ -13,6 +13,7 @@ import luciola
 from luciola import debug
 from tests.debug import models
 from tests.debug.models import FAULTS, REWRITES, Autocast, Block, Lambda, Net, changed, having, step_on
+from tests.helpers import downloaded
 
 
 @pytest.fixture
@@ -191,10 +192,7 @@ def test_another_momentum_shows_in_the_running_statistics():
 
 def distilgpt2():
     transformers = pytest.importorskip("transformers")
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    except OSError as error:
-        pytest.skip(f"distilgpt2 cannot be fetched: {error}")
+    model = downloaded(transformers.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2").train()
     tokens = torch.randint(50257, (1, 32))
     return model, lambda model: model(tokens, labels=tokens).loss
 

@@ -31,8 +31,10 @@ def test_an_environment_adds_to_this_one_in_jobs_and_in_process(jobs):
 
     assert "exists" in jobs.command("env", "create", "202501").stderr
     assert jobs.command("env", "remove", "202501").returncode == 0
-    with pytest.raises(ValueError, match="no environment '202501'"):
+    with pytest.warns(UserWarning, match="no environment '202501'"):  # named as those of High-Flyer's cluster are
         env.set_env("202501")
+    with pytest.raises(ValueError, match="no environment 'newer'"):
+        env.set_env("newer")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import luciola
 from luciola import lite
 from luciola.cli._app import app
+from tests.helpers import downloaded
 from tests.lite.models import built, first, lookup
 
 
@@ -99,13 +100,6 @@ def test_a_model_that_cannot_be_exported(tmp_path):
     with pytest.raises(TypeError, match="do not fit"):
         lite.export(model, (x, x), path)
     assert not list(tmp_path.iterdir())
-
-
-def downloaded(load, *args):
-    try:
-        return load(*args)
-    except OSError as error:
-        pytest.skip(f"{args[0]} cannot be fetched: {error}")
 
 
 def test_pretrained_minilm_in_batches():

@@ -58,6 +58,13 @@ def test_a_job_runs_in_a_copy_of_the_workspace_that_keeps_its_results(laptop):
     second = laptop.succeeded(laptop.submit(Path("count.sh"), spec__parameters="two"))
     assert laptop.lines(second) == ["it's $(one)", "two", "count.sh", "results"]
     assert not Path("results").exists()
+    for words in (["download", "results"], ["pull"]):
+        assert laptop.command("workspace", *words).returncode == 0
+        assert Path("results").read_text() == "it's $(one)\ntwo\n"
+        Path("results").unlink()
+    Path("new").touch()
+    assert second.workspace in laptop.command("workspace", "push").stdout
+    assert Path(second.workspace, "new").exists()
     assert not (laptop.home / "queue").exists()
     with pytest.raises(JobError, match=r"On 127.0.0.1: Job .* is not running"):
         asyncio.run(second.suspend())

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import luciola
 from luciola.memory import AllocationTracker
-from luciola.strategy import IpuStrategy, StrategyError, ipu_shard_guard, set_ipu_shard
+from luciola.strategy import IpuCompiledProgram, IpuStrategy, StrategyError, ipu_shard_guard, set_ipu_shard
 from luciola.strategy._pipeline import _Runner
 from tests.helpers import saved_bytes
 from tests.strategy.programs import Custom, Net, Reference, batch, compiled, strategy_for, tagged
@@ -330,3 +330,14 @@ def test_dropout_resumes_exactly(tmp_path):
 
     train(2, tmp_path / "cut")
     torch.testing.assert_close(train(4, tmp_path / "cut"), train(4, tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_paddles_names_train_at_the_optimizers_rate():
+    model, strategy = nn.Linear(1, 1, bias=False), IpuStrategy()
+    optimizer, before = torch.optim.SGD(model.parameters(), 0.25), model.weight.item()
+    assert strategy.parse_optimizer(optimizer) == {"is_dynamic": True, "lr": 0.25}
+    strategy.set_optimizer(optimizer)
+    with IpuCompiledProgram(model, ipu_strategy=strategy).compile(["input"], ["loss"]) as program:
+        program.run({"input": torch.tensor([[2.0]])})
+        program.weights_to_host()
+    assert model.weight.item() == pytest.approx(before - 0.25 * 2)

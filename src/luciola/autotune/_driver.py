@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from luciola._startup import with_startup
 from luciola.autotune import _search
 from luciola.autotune._sweep import ON_THE_QUEUE, PRUNED, WAITING, Sweep, Trial, load, locked, save
 from luciola.autotune._trial import REPORT_VARIABLE, TRIAL_VARIABLE
@@ -101,7 +102,9 @@ def run_here(path: Path, sweep: Sweep) -> None:
         python, variables = _launch.interpreter(spec, _launch.rehearsal())
         with tempfile.NamedTemporaryFile() as reports:
             variables |= spec["spec"]["environments"] | {REPORT_VARIABLE: reports.name, "CHAIN_ID": trial.chain_id}
-            status = subprocess.run(_launch.command(spec, python), cwd=workspace, env=variables).returncode
+            status = subprocess.run(
+                _launch.command(spec, python), cwd=workspace, env=with_startup(variables)
+            ).returncode
             trial.state, trial.reports = "failed" if status else "succeeded", read_reports(Path(reports.name))
         save(path, sweep)
         if status:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from luciola import __version__
-from luciola.cli import _jobs, _submit
+from luciola.cli import _jobs, _platform, _submit
 from luciola.cli._bench import bench
 from luciola.cli._checkpoint import checkpoint
 from luciola.cli._data import data
@@ -34,6 +34,11 @@ app.command("list", rich_help_panel="Jobs")(_jobs.list_jobs)
 for _command in (_submit.run, _jobs.status, _jobs.logs, _jobs.stop, _jobs.suspend, _jobs.describe, _jobs.nodes):
     app.command(rich_help_panel="Jobs")(_command)
 app.add_typer(env, name="env", rich_help_panel="Jobs")
+app.add_typer(env, name="venv", hidden=True)
+app.add_typer(_platform.workspace, name="workspace", rich_help_panel="Jobs")
+app.command(rich_help_panel="Jobs")(_platform.whoami)
+for _command in (_platform.init, _platform.ssh, _platform.images, _platform.artifact):
+    app.command(hidden=True, **_platform.ANY_ARGUMENTS)(_command)
 
 
 def _print_version(is_requested: bool) -> None:

@@ -1,12 +1,15 @@
 """`luciola env`."""
 
+import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from luciola.cli._jobs import print_table
-from luciola.cli._output import AsJson, fail, print_json, status
+from luciola.cli._output import AsJson, fail, print_json, showing_warnings, status
+from luciola.cli._platform import ANY_ARGUMENTS, push_environment
 from luciola.cli._submit import pairs
 from luciola.env import _registry
 
@@ -46,13 +49,16 @@ def create(
 def list_environments(
     user: Annotated[str | None, typer.Option("-u", "--user", help="List another user's.")] = None,
     as_json: AsJson = False,
+    output: Annotated[str | None, typer.Option("-o", hidden=True)] = None,
 ) -> None:
     """List the environments."""
+    if output not in (None, "json"):
+        fail(f"-o takes json, not {output!r}.")
     try:
         found = _registry.get_envs(user)
     except (ValueError, OSError) as error:
         fail(error)
-    if as_json:
+    if as_json or output:
         print_json({"environments": [each._asdict() for each in found]})
     else:
         print_table(["Name", "Python", "Extends", "Path"], [[e.name, e.py, e.extend_env, e.path] for e in found])
@@ -66,3 +72,23 @@ def remove(name: Name) -> None:
     except (ValueError, OSError) as error:
         fail(error)
     print(f"Removed {name}.")
+
+
+@env.command()
+def activate(
+    name: Name,
+    user: Annotated[str | None, typer.Option("-u", "--user", help="Another user's.")] = None,
+    goes_on: Annotated[bool, typer.Option("--or-go-on", help="Only warn if there is no such environment.")] = False,
+) -> None:
+    """Print what switches a shell to an environment: eval "$(luciola env activate NAME)"."""
+    try:
+        with showing_warnings():
+            found = _registry.find_env_or_warn(name, user, is_for_hfai=goes_on)
+    except (ValueError, OSError) as error:
+        fail(error)
+    for key, value in _registry.activated(found, os.environ).items() if found else ():
+        if os.environ.get(key) != value:
+            print(f"export {shlex.quote(f'{key}={value}')}")
+
+
+env.command("push", hidden=True, **ANY_ARGUMENTS)(push_environment)

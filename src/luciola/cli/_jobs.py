@@ -6,14 +6,13 @@ import os
 import re
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from rich.table import Table
 
-from luciola.cli._output import AsJson, console, fail, print_json
+from luciola.cli._output import AsJson, console, fail, print_json, showing_warnings
 from luciola.scheduler._codes import EXP_PRIORITY, JobError
 
 if TYPE_CHECKING:
@@ -33,16 +32,11 @@ JobKind = Annotated[Kind, typer.Option("-t", "--exp_type", help="How to read JOB
 Follow = Annotated[bool, typer.Option("-f", "--follow", help="Print the log until the job ends, and exit as it did.")]
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    console(stderr=True).print(f"Warning: {message}", soft_wrap=True)
-
-
 @contextlib.contextmanager
 def opened_queue() -> Iterator["Queue"]:
     from luciola.scheduler._queue import open_queue
 
-    with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+    with showing_warnings():
         try:
             yield open_queue()
         except BrokenPipeError:

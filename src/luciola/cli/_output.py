@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Annotated, NoReturn
 
@@ -23,6 +24,18 @@ def print_json(value: object) -> None:
 def fail(problem: object) -> NoReturn:
     console(stderr=True).print(Text.assemble(("Error: ", "bold red"), str(problem)), soft_wrap=True)
     raise typer.Exit(1)
+
+
+def warn(message: Warning | str, *_: object, **__: object) -> None:
+    console(stderr=True).print(f"Warning: {message}", soft_wrap=True)
+
+
+@contextlib.contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Without the file and the line, which mean nothing to whoever runs a command."""
+    with warnings.catch_warnings():
+        warnings.showwarning = warn  # type: ignore[assignment]
+        yield
 
 
 @contextlib.contextmanager

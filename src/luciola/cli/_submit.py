@@ -8,13 +8,16 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
+from luciola._startup import OPTIMIZE_VARIABLE, with_startup
 from luciola.cli._jobs import Follow, opened_queue, print_log, printable
 from luciola.cli._output import fail
 from luciola.scheduler._codes import JobError
 
 _SUBMIT, _REHEARSE = "--", "++"
+_OPTIMIZE = "--optimize"
 _SEPARATOR = "luciola.separator"
 _SUFFIXES = {"python": ".py", "bash": ".sh", "exec": ""}
+_FOR_ANY_RUN = {"file", "arguments", "optimize"}
 _REHEARSAL_OPTIONS = {"suspend_seconds", "life_state"}
 
 Nodes = Annotated[int | None, typer.Option("-n", "--nodes", help="The program runs once on each.")]
@@ -26,13 +29,14 @@ class ProgramCommand(TyperCommand):
     """Leaves all before the last `--` or `++` to the program, and reads what follows as its own options."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        leading, args = (args[:1], args[1:]) if args[:1] == [_OPTIMIZE] else ([], args)
         if not args or args[0] in ctx.help_option_names:
             return super().parse_args(ctx, args)
         cut = max((index for index, word in enumerate(args) if word in (_SUBMIT, _REHEARSE)), default=len(args))
         if args[0].startswith("-") or cut == 0:
-            fail(f"The file comes first: luciola {ctx.info_name} FILE ARGUMENTS -- OPTIONS.")
+            fail(f"The file comes first: luciola {ctx.info_name} [{_OPTIMIZE}] FILE ARGUMENTS -- OPTIONS.")
         ctx.meta[_SEPARATOR] = args[cut] if cut < len(args) else ""
-        rest = super().parse_args(ctx, [*args[cut + 1 :], "--", *args[:cut]])
+        rest = super().parse_args(ctx, [*leading, *args[cut + 1 :], "--", *args[:cut]])
         if len(ctx.params["arguments"] or ()) != cut - 1:
             fail(f"{ctx.params['file']!r} is no option of Luciola's. The program's arguments go before {args[cut]}.")
         return rest
@@ -59,7 +63,9 @@ def _submit(document: Any, changes: dict[str, Any], follows: bool) -> None:
             print_log(queue, job["chain_id"], 0, follows=True)
 
 
-def _run_here(verb: str, file: str, arguments: list[str], rehearsal: dict[str, Any] | None) -> NoReturn:
+def _run_here(
+    verb: str, file: str, arguments: list[str], rehearsal: dict[str, Any] | None, added: dict[str, str]
+) -> NoReturn:
     from luciola.scheduler import _launch
 
     if not os.path.isfile(file):
@@ -67,7 +73,7 @@ def _run_here(verb: str, file: str, arguments: list[str], rehearsal: dict[str, A
     variables = dict(os.environ) if rehearsal is None else _launch.rehearsal(**rehearsal)
     words = [*_launch.program_words(verb, file), *arguments]
     try:
-        os.execvpe(words[0], words, _launch.with_this_python(variables))
+        os.execvpe(words[0], words, with_startup(_launch.with_this_python(variables | added)))
     except OSError as error:
         fail(f"Cannot run {file}: {error.strerror}.")
 
@@ -90,6 +96,7 @@ def program(
     context: typer.Context,
     file: Annotated[str, typer.Argument(help="The program.", show_default=False)],
     arguments: Annotated[list[str] | None, typer.Argument(help="Its arguments.", show_default=False)] = None,
+    optimize: Annotated[bool, typer.Option(_OPTIMIZE, help="Before FILE: optimize the models that it trains.")] = False,
     nodes: Nodes = None,
     group: Group = None,
     priority: Priority = None,
@@ -112,13 +119,14 @@ def program(
     """Run FILE ARGUMENTS here; after `-- OPTIONS`, as a job; after `++ OPTIONS`, as a rehearsal."""
     verb, separator = str(context.info_name), context.meta[_SEPARATOR]
     given = {key: value for key, value in context.params.items() if value is not None and value is not False}
-    given = {key: value for key, value in given.items() if key not in ("file", "arguments") and value not in ((), [])}
+    given = {key: value for key, value in given.items() if key not in _FOR_ANY_RUN and value not in ((), [])}
+    added = {OPTIMIZE_VARIABLE: "1"} if optimize else {}
     for key in given:
         if (key in _REHEARSAL_OPTIONS) != (separator == _REHEARSE):
             fail(f"--{key} belongs after {_REHEARSE if key in _REHEARSAL_OPTIONS else _SUBMIT}, not after {separator}.")
     if separator != _SUBMIT:
         is_within_a_job = not separator and any(map(os.environ.get, ("LUCIOLA_CONTROL_DIR", "SLURM_JOB_ID")))
-        _run_here(verb, file, arguments or [], None if is_within_a_job else given)
+        _run_here(verb, file, arguments or [], None if is_within_a_job else given, added)
     if not file.endswith(_SUFFIXES[verb]):
         fail(f"To be submitted with `luciola {verb}`, a file's name must end in {_SUFFIXES[verb]}, unlike {file!r}.")
     workspace, entrypoint = os.path.split(file) if os.path.isabs(file) else (".", file)
@@ -126,7 +134,7 @@ def program(
         "workspace": workspace,
         "entrypoint": entrypoint,
         "parameters": shlex.join(arguments or []),
-        "environments": pairs(environments, "--environments"),
+        "environments": pairs(environments, "--environments") | added,
         "entrypoint_executable": verb == "exec",
     }
     resource = {"node_count": nodes, "group": group, "image": image, "gpu": gpus, "cpu": cpus, "memory": memory}

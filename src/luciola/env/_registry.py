@@ -9,6 +9,7 @@ import shutil
 import site
 import subprocess
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,11 +18,18 @@ from luciola.utils._home import home, write_whole
 
 _RECORD, _VERSION = "luciola-env.json", 1
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
+# The shared environments of High-Flyer's cluster are named after a month, as 202111 and py38-202207 are.
+_CLUSTER_NAME = re.compile(r"(py\d+-)?20\d\d[01]\d")
+_OLD_IMPORT_NAMES = ("hf_env", "hfai_env", "haienv")
 _ASK = "import sys, sysconfig; print('%d.%d' % sys.version_info[:2]); print(sysconfig.get_path('purelib'))"
 
 # What the last set_env put on sys.path, and the variables that it replaced.
 _added_paths: list[str] = []
 _replaced: dict[str, str | None] = {}
+
+
+class MissingEnvironment(ValueError):
+    pass
 
 
 class Environment(NamedTuple):
@@ -41,7 +49,7 @@ def _folder(user: str | None = None) -> Path:
     if user is None or user == getpass.getuser():
         return Path(os.environ["HAIENV_PATH"]).absolute() if os.environ.get("HAIENV_PATH") else home() / "envs"
     if (theirs := os.path.expanduser(f"~{user}")).startswith("~"):
-        raise ValueError(f"There is no user {user!r} on this machine.")
+        raise MissingEnvironment(f"There is no user {user!r} on this machine.")
     return Path(theirs, ".local/state/luciola/envs")
 
 
@@ -67,7 +75,24 @@ def find_env(name: str, user: str | None = None) -> Environment:
     if _NAME.fullmatch(name) and os.path.isfile(_folder(user) / name / _RECORD):
         return _describe(_folder(user) / name, user)
     known = ", ".join(environment.name for environment in get_envs(user)) or "none"
-    raise ValueError(f"There is no environment {name!r} in {_folder(user)} (it has {known}). See `luciola env create`.")
+    raise MissingEnvironment(
+        f"There is no environment {name!r} in {_folder(user)} (it has {known}). See `luciola env create`."
+    )
+
+
+def find_env_or_warn(name: str, user: str | None = None, *, is_for_hfai: bool = False) -> Environment | None:
+    """None for an environment that only High-Flyer's cluster has. In a program written for it, that may be any."""
+    try:
+        return find_env(name, user)
+    except MissingEnvironment:
+        if not (is_for_hfai or _CLUSTER_NAME.fullmatch(name)):
+            raise
+    warnings.warn(
+        f"There is no environment {name!r} here, so the current one is used. "
+        f"To give it packages of its own, run `luciola env create {name}`.",
+        stacklevel=3,
+    )
+    return None
 
 
 def _run(*command: str) -> str:
@@ -146,9 +171,12 @@ def activated(environment: Environment, variables: Mapping[str, str]) -> dict[st
 def set_env(haienv_name: str | int, user: str | None = None) -> None:
     """Put an environment's packages first, for this process and those that it starts, in place of the last one's.
 
-    Modules that are imported already stay as they are, so call it at the top of the program.
+    Modules that are imported already stay as they are, so call it at the top of the program. An unknown name is an
+    error, but only a warning if it is one of High-Flyer's, such as 202111, or the program imported this as `haienv`.
     """
-    environment = find_env(str(haienv_name), user)
+    is_for_hfai = any(sys.modules.get(name) is sys.modules["luciola.env"] for name in _OLD_IMPORT_NAMES)
+    if (environment := find_env_or_warn(str(haienv_name), user, is_for_hfai=is_for_hfai)) is None:
+        return
     if environment.py != _this_python():
         raise ValueError(
             f"{environment.name!r} is for Python {environment.py}, and this is {_this_python()}. "

@@ -5,14 +5,16 @@ pickles and DataParallel's replicas each run their own weights, and nothing abou
 """
 
 import contextlib
+import functools
 import sys
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
 
 from luciola import kernels
+from luciola._compiling import is_under_compiler
 from luciola.nn._options import Options
 from luciola.nn._scope import Scope
 
@@ -26,12 +28,6 @@ _NOTHING_TO_PLAN = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
     nn.ReLU,  # the next layer nearly always keeps its result, and a mask would add to that
 )
-_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
-
-
-def _is_under_compiler() -> bool:
-    # Dynamo runs a frame without tensors as plain Python, so `is_compiling` alone would miss it.
-    return is_compiling() or bool(_frame_callback())
 
 
 def _refuse_trades(options: Options) -> None:
@@ -42,6 +38,10 @@ def _refuse_trades(options: Options) -> None:
         )
 
 
+def _opens_scope(module: nn.Module) -> bool:
+    return module.training or torch.is_grad_enabled() or Scope.current() is not None
+
+
 class _Enter:
     """Pickled models name this class and `_leave`, so both have to stay importable from here."""
 
@@ -49,14 +49,40 @@ class _Enter:
         self.options = options
 
     def __call__(self, module: nn.Module, args: Any) -> None:
-        if _is_under_compiler():
+        if is_under_compiler():
             _refuse_trades(self.options)
-        elif module.training or torch.is_grad_enabled() or Scope.current() is not None:
+        elif _opens_scope(module):
             Scope.enter(module, sys._getframe(1), self.options)
 
 
 def _leave(module: nn.Module, args: Any, result: Any) -> None:
-    if not _is_under_compiler():
+    if not is_under_compiler():
+        Scope.leave(module)
+
+
+_default_options = functools.cache(lambda: Options("luciola", None, None))
+_is_announced = False
+
+
+def _lacks_hooks(module: nn.Module) -> bool:
+    """Whether `--optimize` stands in for this module's hooks. In a loader's worker, modules are transforms."""
+    if type(module) in _NOTHING_TO_PLAN or _KEY in module._forward_pre_hooks or "_orig_mod" in module._modules:
+        return False
+    return not isinstance(module, torch.jit.ScriptModule) and torch.utils.data.get_worker_info() is None
+
+
+def enter_unhooked(module: nn.Module, frame: FrameType) -> None:
+    """What `--optimize` does before each module's call."""
+    global _is_announced
+    if _lacks_hooks(module) and _opens_scope(module):
+        if not _is_announced and any(parameter.requires_grad for parameter in module.parameters()):
+            _is_announced = True
+            print(f"Luciola optimizes {type(module).__name__}, and any other model here.", file=sys.stderr)
+        Scope.enter(module, frame, _default_options())
+
+
+def leave_unhooked(module: nn.Module) -> None:
+    if _lacks_hooks(module):
         Scope.leave(module)
 
 
@@ -125,11 +151,11 @@ class optimized(contextlib.ContextDecorator):
         self._options = Options(rng, memory_budget, saved_bits)
 
     def __enter__(self) -> None:
-        if _is_under_compiler():
+        if is_under_compiler():
             _refuse_trades(self._options)
         else:
             Scope.enter(self, sys._getframe(1), self._options)
 
     def __exit__(self, *exception: object) -> None:
-        if not _is_under_compiler():
+        if not is_under_compiler():
             Scope.leave(self)

@@ -22,6 +22,8 @@ def _prepare() -> None:
 def run_file(path: str, arguments: list[str]) -> None:
     if importlib.util.find_spec("luciola"):
         _prepare()
+    elif os.environ.get("LUCIOLA_OPTIMIZE", "") not in ("", "0"):
+        sys.exit(f"--optimize needs Luciola, which {sys.executable} lacks. Install it there.")
     file = os.path.abspath(path)
     sys.argv = [path, *arguments]
     sys.path[0] = os.path.dirname(os.path.realpath(path))

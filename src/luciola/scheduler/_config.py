@@ -7,7 +7,7 @@ from pathlib import Path
 from luciola.scheduler._codes import JobError, parse_priority, urgency
 from luciola.scheduler._fields import Fields, plain, read_yaml
 
-_VARIABLES = {"backend": "LUCIOLA_BACKEND", "slots": "LUCIOLA_SLOTS", "grace_seconds": "LUCIOLA_GRACE_SECONDS"}
+_VARIABLES = {"backend": "LUCIOLA_QUEUE", "slots": "LUCIOLA_SLOTS", "grace_seconds": "LUCIOLA_GRACE_SECONDS"}
 
 
 @dataclasses.dataclass(frozen=True)

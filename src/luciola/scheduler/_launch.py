@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from luciola.env._registry import activated, find_env
+from luciola._startup import with_startup
+from luciola.env._registry import activated, find_env_or_warn
 from luciola.scheduler._attempt import FOLDER_VARIABLE, Attempt
 from luciola.scheduler._codes import JobError
 from luciola.scheduler._spec import Spec, is_set_by_the_queue
@@ -93,9 +94,11 @@ def interpreter(spec: Spec, variables: Mapping[str, str]) -> tuple[str, dict[str
         return sys.executable, with_this_python(variables)
     name, _, owner = wanted.removesuffix("]").partition("[")
     try:
-        environment = find_env(name, owner or None)
+        environment = find_env_or_warn(name, owner or None)
     except ValueError as error:
         raise JobError(f"options.py_venv: {error}") from None
+    if environment is None:
+        return sys.executable, with_this_python(variables)
     return f"{environment.path}/bin/python", activated(environment, variables)
 
 
@@ -138,7 +141,7 @@ def job_variables(attempt: Attempt, plan: dict[str, Any], rank: int, control: st
     if place.get("gpus"):
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(place["gpus"])
     return {
-        **variables,
+        **with_startup(variables),
         **{f"MARSV2_{name}": str(value) for name, value in facts.items()},
         **rendezvous(rank, len(plan["places"]), *plan["master"]),
         "CHAIN_ID": attempt.chain_id,

@@ -58,29 +58,38 @@ class RemoteQueue:
 
     def submit(self, spec: Spec, chain_id: str | None = None) -> Record:
         spec = copy.deepcopy(spec)
-        if not spec["spec"]["git_remote_repo"]:
-            here = Path(spec["spec"]["workspace"])
-            there = self._call("workspace_for", f"{socket.gethostname()}:{here}")
-            if there != str(here):
-                self._push(spec, here, there)
+        here = Path(spec["spec"]["workspace"])
+        if not spec["spec"]["git_remote_repo"] and (there := self._copy_of(here)) != str(here):
+            check_program(spec, here)
+            entrypoint = os.path.relpath(here / spec["spec"]["entrypoint"], here)
+            if Path(entrypoint).parts[0] == "..":
+                raise JobError(f"spec.entrypoint must lie in the workspace {here}, since only that is copied.")
+            spec["spec"] |= {"workspace": self.push(here, there), "entrypoint": entrypoint}
         record: Record = self._call("submit", spec, chain_id)
         return record
 
-    def _push(self, spec: Spec, here: Path, there: str) -> None:
-        """Nothing there is deleted, nor replaced by an older file, since jobs keep their checkpoints in it."""
-        check_program(spec, here)
-        entrypoint = os.path.relpath(here / spec["spec"]["entrypoint"], here)
-        if Path(entrypoint).parts[0] == "..":
-            raise JobError(f"spec.entrypoint must lie in the workspace {here}, since only that is copied.")
+    def _copy_of(self, here: Path) -> str:
+        return str(self._call("workspace_for", f"{socket.gethostname()}:{here}"))
+
+    def push(self, here: Path, there: str | None = None) -> str:
+        there = there or self._copy_of(here)
+        ignored = [f"--exclude-from={here / '.hfignore'}"] if (here / ".hfignore").is_file() else []
+        self._rsync(ignored, f"{here}/", f"{self._config.ssh_host}:{there}/")
+        return there
+
+    def pull(self, here: Path, path: str = "") -> str:
+        there = self._copy_of(here)
+        self._rsync(["--relative", "--safe-links"], f"{self._config.ssh_host}:{there}/./{path}", f"{here}/")
+        return there
+
+    def _rsync(self, options: list[str], source: str, target: str) -> None:
+        """Nothing is deleted, nor replaced by an older file, since jobs keep their checkpoints in the workspace."""
         # rsync splits this option itself, and takes a doubled quote for a literal one.
         shell = " ".join("'" + word.replace("'", "''") + "'" for word in ("ssh", *self._config.ssh_options))
         command = ["rsync", "-rlpt", "--update", "--modify-window=-1", "--protect-args", "--rsh", shell]
-        command += [f"--exclude={name}" for name in _NOT_COPIED]
-        command += [f"--exclude-from={here / '.hfignore'}"] if (here / ".hfignore").is_file() else []
-        done = _run([*command, "--", f"{here}/", f"{self._config.ssh_host}:{there}/"])
+        done = _run([*command, *(f"--exclude={name}" for name in _NOT_COPIED), *options, "--", source, target])
         if done.returncode:
-            raise JobError(f"rsync could not copy {here} to {self._config.ssh_host}: {done.stderr.strip()[-2000:]}")
-        spec["spec"] |= {"workspace": there, "entrypoint": entrypoint}
+            raise JobError(f"rsync could not copy {source} to {target}: {done.stderr.strip()[-2000:]}")
 
 
 def _answer(request: dict[str, Any]) -> Any:

@@ -1,0 +1,36 @@
+"""How the old import names and `--optimize` reach every Python that a program starts, by whatever means.
+
+PYTHONPATH gets a folder with a `sitecustomize`, which Python imports before anything else. So this has to load quickly.
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
+
+OPTIMIZE_VARIABLE = "LUCIOLA_OPTIMIZE"
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_SITE, _SCRIPTS = os.path.join(_HERE, "site"), os.path.join(_HERE, "bin")
+
+
+def with_startup(variables: Mapping[str, str]) -> dict[str, str]:
+    """The scripts, which a shell can `source`, come last: an installed one of that name wins."""
+    packages = variables["PYTHONPATH"].split(os.pathsep) if variables.get("PYTHONPATH") else []
+    programs = variables.get("PATH", os.defpath).split(os.pathsep)
+    return {
+        **variables,
+        "PYTHONPATH": os.pathsep.join([_SITE, *(folder for folder in packages if folder != _SITE)]),
+        "PATH": os.pathsep.join(programs if _SCRIPTS in programs else [*programs, _SCRIPTS]),
+    }
+
+
+def wants_optimize() -> bool:
+    return os.environ.get(OPTIMIZE_VARIABLE, "") not in ("", "0")
+
+
+def find_elsewhere(name: str, asking: object) -> ModuleSpec | None:
+    """What the other import hooks find for a top-level module."""
+    for finder in sys.meta_path:
+        if finder is not asking and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, None)):
+            return spec
+    return None

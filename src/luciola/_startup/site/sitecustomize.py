@@ -1,0 +1,35 @@
+"""Run by each Python under `luciola python` or a job, also by one that is old or has no Luciola."""
+
+import importlib.util
+import os
+import sys
+
+
+def _start() -> None:
+    if importlib.util.find_spec("luciola") is None:
+        return
+    from luciola import _startup, compat
+
+    compat.install()
+    if _startup.wants_optimize():
+        from luciola._startup.optimizing import when_torch_is_imported
+
+        when_torch_is_imported()
+
+
+def _run_the_one_that_this_hides() -> None:
+    own = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, own)
+
+
+sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+try:
+    _run_the_one_that_this_hides()  # first, since it may be what puts Luciola on the path
+finally:
+    _start()

@@ -1,0 +1,6 @@
+"""What `haiscale` imports."""
+
+from luciola._lazy import lazy_exports
+
+__path__: list[str] = []
+__getattr__, __dir__ = lazy_exports(__name__, {"ddp": "luciola.nn.parallel"})
