@@ -41,7 +41,14 @@ def text() -> Task:
     tokens = transformers.AutoTokenizer.from_pretrained(name)("\n".join(topics.values()), verbose=False).input_ids
     rows = torch.tensor(tokens[: len(tokens) // 128 * 128]).view(-1, 128)
     rows = rows[torch.randperm(len(rows))]
-    return Task(model, lambda model, i: model(rows[i], labels=rows[i], use_cache=False).loss, len(rows), 8, 1, 50, 5e-5)
+
+    def loss(model: nn.Module, indices: torch.Tensor) -> torch.Tensor:
+        batch = rows[indices]
+        if model.dtype == torch.float64:  # its own loss would narrow the logits
+            return F.cross_entropy(model(batch, use_cache=False).logits[:, :-1].mT, batch[:, 1:])
+        return model(batch, labels=batch, use_cache=False).loss
+
+    return Task(model, loss, len(rows), 8, 1, 50, 5e-5)
 
 
 def images() -> Task:
@@ -59,13 +66,17 @@ def images() -> Task:
             *[nn.MaxPool2d(2)] * pools,
         ]
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
-    return Task(model, lambda model, i: F.cross_entropy(model(pictures[i]), labels[i]), len(labels), 360, 64, 200, 1e-3)
+
+    def loss(model: nn.Module, indices: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(model(pictures[indices].to(model[0].weight.dtype)), labels[indices])
+
+    return Task(model, loss, len(labels), 360, 64, 200, 1e-3)
 
 
-def train(task: Task, options: dict | None, seed: int) -> tuple[torch.Tensor, torch.Tensor, float]:
+def train(task: Task, options: dict | None, seed: int, dtype=torch.float32) -> tuple[torch.Tensor, torch.Tensor, float]:
     """The first gradient, each step's loss, and the loss on held-out samples at the end."""
     torch.manual_seed(seed)
-    model = copy.deepcopy(task.model).train()
+    model = copy.deepcopy(task.model).to(dtype).train()
     model = model if options is None else luciola.optimize(model, **options)
     optimizer, losses = torch.optim.AdamW(model.parameters(), task.learning_rate, fused=True), []
     for indices in torch.randint(task.samples - task.held_out, (task.steps, task.batch)):
@@ -87,16 +98,18 @@ def main() -> None:
         sys.exit(__doc__)
     torch.manual_seed(0)
     task = tasks[sys.argv[1]]()
-    print_header("Variant", "Error of the first gradient", "Largest gap in loss", "Held-out loss by seed", "Mean")
+    true_gradient, true_losses, _ = train(task, None, SEEDS[0], torch.float64)
+    print_header("Variant", "First gradient's error", "Loss gap to fp64", "To PyTorch", "Held-out loss by seed", "Mean")
     for options in VARIANTS:
         is_exact = options is not None and "saved_bits" not in options
         gradient, losses, final = train(task, options, SEEDS[0])
         finals = [final, *(train(task, options, seed)[2] for seed in SEEDS[1:] if not is_exact)]
         if options is None:
-            their_gradient, their_losses = gradient, losses
+            their_losses = losses
         print_row(
             "PyTorch" if options is None else ", ".join(f"`{k}={v}`" for k, v in options.items()) or "default",
-            f"{(gradient - their_gradient).norm() / their_gradient.norm():.1e}",
+            f"{(gradient - true_gradient).norm() / true_gradient.norm():.1e}",
+            f"{(losses - true_losses).abs().max():.1e}",
             f"{(losses - their_losses).abs().max():.1e}",
             ", ".join(f"{final:.4f}" for final in finals),
             "-" if is_exact else f"{statistics.mean(finals):.4f}",

@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=10_000)
     parser.add_argument("--turns", type=int, default=7)
     arguments = parser.parse_args()
-    os.environ["LUCIOLA_BACKEND"] = "embedded"
+    os.environ["LUCIOLA_QUEUE"] = "embedded"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         folder, turns = Path(temporary), range(arguments.turns)
         _fill(folder / "full", arguments.jobs)
