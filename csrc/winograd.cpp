@@ -155,52 +155,59 @@ void winograd_gather(const Input& tiles, const Output& images, int64_t first) {
   gather(t, products, images.contiguous<float>(images.numel));
 }
 
-// With few channels the transforms are half the work, and each thread keeps its own tiles in its own cache.
-// Runs body(thread, run of `a`, its tiles, run of `b`, its tiles) over all bands.
-template <class Body> void for_each_cached_run(const Tiling& a, const Tiling& b, int threads, Body body) {
+// With few channels the transforms are half the work, and each thread keeps its own tiles in its own cache. A sample's
+// groups come as images of their own. Runs body(thread, group, run of `a`, its tiles, run of `b`, its tiles) over all.
+template <class Body> void for_each_cached_run(const Tiling& a, const Tiling& b, int64_t groups, int threads, Body body) {
   constexpr int64_t kCachedFloats = 96 << 10;
-  const int64_t total = a.batch * a.bands_per_image;
+  require(a.batch == b.batch && groups > 0 && a.batch % groups == 0 && threads > 0, "the groups do not fit");
+  const int64_t total = a.batch * a.bands_per_image, samples = a.batch / groups;
+  const int64_t adjacent = groups == 1 ? total : a.bands_per_image;
   const int64_t most = std::max<int64_t>(2, kCachedFloats / (16 * a.across * (a.channels + b.channels)));
   parallel_parts(threads, [&](int thread) {
     Scratch<float> a_tiles(16 * a.plane_for(most)), b_tiles(16 * b.plane_for(most));
-    for (int64_t first = total * thread / threads, end = total * (thread + 1) / threads; first < end; first += most) {
-      const int64_t count = std::min(most, end - first);
-      body(thread, a.part(first, count), a_tiles.get(), b.part(first, count), b_tiles.get());
+    // Group by group, so that a filter stays in cache.
+    for (int64_t item = total * thread / threads, end = total * (thread + 1) / threads, count; item < end; item += count) {
+      const int64_t group = item / a.bands_per_image / samples, sample = item / a.bands_per_image % samples;
+      const int64_t first = (sample * groups + group) * a.bands_per_image + item % a.bands_per_image;
+      const int64_t left = std::min(end - item, adjacent - item % adjacent);
+      count = ceil_div(left, ceil_div(left, most));
+      body(thread, group, a.part(first, count), a_tiles.get(), b.part(first, count), b_tiles.get());
     }
   });
 }
 
-// `factors` is the transformed filter, [16, outputs, inputs].
+// `factors` is the transformed filter, [16, groups, outputs, inputs].
 void narrow_input_gradient(const Input& grad, const Input& factors, const Output& grad_input, int64_t padding) {
+  require(padding >= 0 && padding <= 2, "the window does not fit");
   const Tiling inputs = covering(grad_input), outputs(grad, inputs.bands_per_image, inputs.across);
-  require(inputs.batch == outputs.batch && padding >= 0 && padding <= 2, "the gradients do not fit");
-  const int64_t size = outputs.channels * inputs.channels;
-  const float *g = grad.contiguous<float>(grad.numel), *w = factors.contiguous<float>(16 * size);
+  const int64_t size = outputs.channels * inputs.channels, groups = factors.size(1);
+  const float *g = grad.contiguous<float>(grad.numel), *w = factors.contiguous<float>(16 * groups * size);
   float* const dx = grad_input.contiguous<float>(grad_input.numel);
-  const int threads = threads_for(inputs.batch * inputs.bands_per_image, 2);
-  for_each_cached_run(outputs, inputs, threads, [&](int, const Tiling& from, float* slopes, const Tiling& to, float* products) {
+  auto run = [&](int, int64_t group, const Tiling& from, float* slopes, const Tiling& to, float* products) {
     spread<4>(from, g, slopes, 2 - padding);
     for (int i = 0; i < 16; ++i)
       multiply<float>(to.bands * to.across, to.channels, from.channels, {slopes + i * from.plane, from.channels, 1},
-                      w + i * size, to.channels, products + i * to.plane, to.channels, false);
+                      w + (i * groups + group) * size, to.channels, products + i * to.plane, to.channels, false);
     gather(to, products, dx);
-  });
+  };
+  for_each_cached_run(outputs, inputs, groups, threads_for(inputs.batch * inputs.bands_per_image, 2), run);
 }
 
-// Adds to `sums`, which is [threads, 16, outputs, inputs].
+// Adds to `sums`, which is [threads, 16, groups, outputs, inputs].
 void narrow_filter_gradient(const Input& grad, const Input& input, const Output& sums, int64_t padding) {
+  require(padding >= 0 && padding <= 2, "the window does not fit");
   const Tiling outputs(grad, ceil_div(grad.size(2), 2), ceil_div(grad.size(3), 2)), inputs(input, outputs.bands_per_image, outputs.across);
-  require(inputs.batch == outputs.batch && padding >= 0 && padding <= 2 && sums.size(0) > 0, "the gradients do not fit");
-  const int64_t size = outputs.channels * inputs.channels, threads = sums.size(0);
+  const int64_t size = outputs.channels * inputs.channels, threads = sums.size(0), groups = sums.size(2);
   const float *g = grad.contiguous<float>(grad.numel), *x = input.contiguous<float>(input.numel);
-  float* const totals = sums.contiguous<float>(threads * 16 * size);
-  for_each_cached_run(outputs, inputs, threads, [&](int thread, const Tiling& from, float* slopes, const Tiling& to, float* windows) {
+  float* const totals = sums.contiguous<float>(threads * 16 * groups * size);
+  auto run = [&](int thread, int64_t group, const Tiling& from, float* slopes, const Tiling& to, float* windows) {
     spread<2>(from, g, slopes, 0);
     spread<4>(to, x, windows, padding);
     for (int i = 0; i < 16; ++i)
       multiply<float>(from.channels, to.channels, to.bands * to.across, {slopes + i * from.plane, 1, from.channels},
-                      windows + i * to.plane, to.channels, totals + (16 * thread + i) * size, to.channels, true);
-  });
+                      windows + i * to.plane, to.channels, totals + ((16 * thread + i) * groups + group) * size, to.channels, true);
+  };
+  for_each_cached_run(outputs, inputs, groups, threads, run);
 }
 
 const Bindings bindings([](nb::module_& module) {

@@ -57,10 +57,16 @@ def test_pointwise(monkeypatch, stride, channels, gain):
 @pytest.mark.parametrize("shape", [(50, 64, 4, 5), (5, 80, 15, 14), (1, 64, 7, 601), (2, 64, 83, 34)])
 @pytest.mark.parametrize("path", ["narrow", "wide, native", "wide, BLAS"])
 def test_three_by_three(monkeypatch, instruction_set, shape, padding, path):
-    monkeypatch.setattr("luciola.kernels.convolution._NARROW_FILTERS", math.inf if path == "narrow" else 0)
+    monkeypatch.setattr("luciola.kernels.convolution.NARROW_FILTERS", math.inf if path == "narrow" else 0)
     monkeypatch.setattr("luciola.kernels.product.gain_over_blas", lambda: 0 if "BLAS" in path else 2)
     inputs = torch.randn(shape).relu(), torch.randn(96, shape[1], 3, 3), torch.randn(96)
     assert_substituted_and_exact(convolution(1, padding), *inputs)
+
+
+@pytest.mark.parametrize("padding", range(3))
+@pytest.mark.parametrize("shape", [(5, 96, 15, 14), (1, 96, 43, 34)])
+def test_three_by_three_in_groups(instruction_set, shape, padding):
+    assert_substituted_and_exact(convolution(1, padding), torch.randn(shape), torch.randn(144, 32, 3, 3))
 
 
 @pytest.mark.parametrize("poisoned", range(2))

@@ -37,8 +37,8 @@ app.add_typer(env, name="env", rich_help_panel="Jobs")
 app.add_typer(env, name="venv", hidden=True)
 app.add_typer(_platform.workspace, name="workspace", rich_help_panel="Jobs")
 app.command(rich_help_panel="Jobs")(_platform.whoami)
-for _command in (_platform.init, _platform.ssh, _platform.images, _platform.artifact):
-    app.command(hidden=True, **_platform.ANY_ARGUMENTS)(_command)
+for _retired in (_platform.init, _platform.ssh, _platform.images, _platform.artifact):
+    app.command(hidden=True, **_platform.ANY_ARGUMENTS)(_retired)
 
 
 def _print_version(is_requested: bool) -> None:

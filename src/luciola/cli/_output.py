@@ -34,7 +34,7 @@ def warn(message: Warning | str, *_: object, **__: object) -> None:
 def showing_warnings() -> Iterator[None]:
     """Without the file and the line, which mean nothing to whoever runs a command."""
     with warnings.catch_warnings():
-        warnings.showwarning = warn  # type: ignore[assignment]
+        warnings.showwarning = warn
         yield
 
 

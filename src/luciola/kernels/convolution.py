@@ -18,7 +18,8 @@ WINOGRAD_CHANNELS = 16  # both channel counts must be a multiple
 # Enough tiles for the products to run at full speed, and few enough to stay in cache between the transforms.
 _WINOGRAD_BYTES, _LEAST_TILES = 3 << 20, 192
 # Up to this product of the channel counts, a thread's cache holds the transformed filter and a run of tiles.
-_NARROW_FILTERS = 128 * 128
+NARROW_FILTERS = 128 * 128
+_MAX_BYTES_OF_SUMS = 32 << 20  # each thread has its own
 # oneDNN's copies of a piece this small reuse the allocator's memory. Those of 20 MiB and more took twice as long.
 _PIECE_BYTES_PER_THREAD = 4 << 20
 
@@ -104,6 +105,11 @@ def _bands(images: Tensor, channels: Sequence[int]) -> Iterator[tuple[Any, ...]]
         yield (down, across, first), *views
 
 
+def _by_group(groups: int, *batches: Tensor) -> list[Tensor]:
+    """Views in which each group of a sample's channels is an image of its own."""
+    return [images.view(len(images) * groups, -1, *images.shape[2:]) for images in batches]
+
+
 def _unit_window(padding: int) -> Window:
     return (1, 1), (padding, padding), (1, 1)
 
@@ -116,8 +122,9 @@ def winograd_input_gradient(grad: Tensor, weight: Tensor, padding: int, grad_x: 
 @winograd_input_gradient.native
 def _(cpu: Any, grad: Tensor, weight: Tensor, padding: int, grad_x: Tensor) -> None:
     factors = (_filter_transform(weight).flip(1) @ weight.view(-1, 9).T).view(16, *weight.shape[:2])
-    if weight.shape[:2].numel() <= _NARROW_FILTERS:
-        cpu.narrow_input_gradient(grad, factors, grad_x, padding)
+    if (groups := grad_x.shape[1] // weight.shape[1]) > 1 or weight.shape[:2].numel() <= NARROW_FILTERS:
+        slopes, results = _by_group(groups, grad, grad_x)
+        cpu.narrow_input_gradient(slopes, factors.unflatten(1, (groups, -1)), results, padding)
     else:
         for place, slopes, products in _bands(grad_x, weight.shape[:2]):
             cpu.winograd_spread(grad, slopes, 4, 2 - padding, *place)
@@ -134,9 +141,10 @@ def winograd_filter_gradient(grad: Tensor, x: Tensor, weight: Tensor, padding: i
 
 @winograd_filter_gradient.native
 def _(cpu: Any, grad: Tensor, x: Tensor, weight: Tensor, padding: int) -> Tensor:
-    if weight.shape[:2].numel() <= _NARROW_FILTERS:
-        by_thread = weight.new_zeros(cpu.threads(), 16, *weight.shape[:2])
-        cpu.narrow_filter_gradient(grad, x, by_thread, padding)
+    if (groups := x.shape[1] // weight.shape[1]) > 1 or weight.shape[:2].numel() <= NARROW_FILTERS:
+        threads = min(cpu.threads(), max(2, _MAX_BYTES_OF_SUMS // (weight.nbytes // 9 * 16)))
+        by_thread = weight.new_zeros(threads, 16, groups, len(weight) // groups, weight.shape[1])
+        cpu.narrow_filter_gradient(*_by_group(groups, grad, x), by_thread, padding)
         sums = by_thread.sum(0)
     else:
         sums = weight.new_zeros(16, *weight.shape[:2])

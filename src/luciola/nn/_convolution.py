@@ -54,6 +54,7 @@ class _Convolution(Function):
             arguments = grad, x, weight, weight.shape[:1], *ctx.window, False, (0, 0), ctx.groups, wanted
             return *torch.ops.aten.convolution_backward(*arguments), None, None, None
         grad, weight = kernels.contiguous(grad), kernels.contiguous(weight)
+        grads: tuple[Tensor | None, Tensor | None]
         with torch.autocast("cpu", enabled=False):
             if ctx.way is _Way.DEPTHWISE:
                 grad_x, grad_weight = convolution.depthwise_backward(grad, kernels.contiguous(x), weight, *ctx.window)
@@ -81,8 +82,10 @@ def _window(weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[li
     return [stride, per_dimension(0 if padding == "valid" else padding, 2), dilation]
 
 
-def _suits_winograd(shape: Sequence[int], channels: Sequence[int]) -> bool:
-    tiles = shape[0] * (shape[2] // 2) * (shape[3] // 2)
+def _suits_winograd(shape: Sequence[int], filters: Sequence[int], groups: int) -> bool:
+    tiles, channels = shape[0] * (shape[2] // 2) * (shape[3] // 2), (filters[0] // groups, filters[1])
+    if groups > 1 and channels[0] * channels[1] > convolution.NARROW_FILTERS:
+        return False
     is_aligned = not any(count % convolution.WINOGRAD_CHANNELS for count in channels)
     is_large = min(channels) >= _MIN_WINOGRAD_CHANNELS and max(*channels, _MIN_POINTWISE_PLANE) <= tiles
     return is_aligned and is_large and min(shape[2:]) > 3
@@ -98,8 +101,8 @@ def _way_for(x: Tensor, weight: Tensor, window: list[list[int]], groups: int) ->
     plane = (shape[2] // stride[0]) * (shape[3] // stride[1])
     if groups == 1 and filters[2:] == (1, 1) and padding == [0, 0] and plane >= _MIN_POINTWISE_PLANE:
         return _Way.POINTWISE
-    is_plain = groups == 1 and stride == dilation == [1, 1] and padding in ([0, 0], [1, 1], [2, 2])
-    if is_plain and filters[2:] == (3, 3) and _suits_winograd(shape, filters[:2]):
+    is_plain = stride == dilation == [1, 1] and padding in ([0, 0], [1, 1], [2, 2])
+    if is_plain and filters[2:] == (3, 3) and _suits_winograd(shape, filters, groups):
         return _Way.WINOGRAD
     sample_bytes = max(shape[1:].numel(), filters[0] * plane) * x.itemsize
     return _Way.IN_PIECES if shape[0] > 2 * convolution.samples_in_a_piece(sample_bytes) else None
@@ -110,7 +113,7 @@ def has_faster_backward(args: Any) -> bool:
     if len(args) != 7 or not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor) and args[0].is_cpu):
         return False
     x, weight, _, *window, groups = args
-    if not (x.dim() == weight.dim() == 4 and x.numel()):
+    if not (x.dim() == weight.dim() == 4 and x.numel() and type(groups) is int and groups > 0):
         return False
     window = try_attempt(_window, (weight, *window), {})
     return not isinstance(window, Declined) and _way_for(x, weight, window, groups) is not None

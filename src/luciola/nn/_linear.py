@@ -69,7 +69,9 @@ class _Linear(Function):
 
 def _is_faster(*sides: int) -> bool:
     is_large = min(sides) >= _MIN_SIDE and sides[0] * sides[1] * sides[2] >= _MIN_MULTIPLY_ADDS
-    return is_large and gain_over_blas() >= _MIN_GAIN and torch.backends.mkldnn.matmul.fp32_precision != "bf16"
+    if not is_large or gain_over_blas() < _MIN_GAIN:
+        return False
+    return torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # type: ignore[attr-defined]  # which is faster still
 
 
 def _has_better_backward(x: Any, weight: Any) -> bool:
