@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from luciola._messages import how_to_install
+
 
 def import_extra(module: str, extra: str) -> Any:
     """Import `module`, or raise an ImportError with the command that installs it."""
@@ -10,7 +12,6 @@ def import_extra(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"This needs the package {error.name or module}. "
-            f"Install it with `pip install '.[{extra}]'` in Luciola's source folder.",
+            f"This needs the package {error.name or module}. {how_to_install(extra)}",
             name=error.name,
         ) from error

@@ -82,7 +82,7 @@ def test_a_missing_folder_or_extra_is_named(tmp_path, monkeypatch):
     with pytest.raises(BenchError, match="no folder"):
         load_workload(Source(f"hf:{tmp_path / 'absent'}"))
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(BenchError, match=r'pip install transformers.*pip install "\.\[hf\]"'):
+    with pytest.raises(BenchError, match=r'the package transformers.*pip install "\.\[hf\]"'):
         Source(f"hf:{tmp_path}")
 
 

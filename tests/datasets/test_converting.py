@@ -77,11 +77,11 @@ def test_without_data_every_class_says_what_to_run(raw, name):
 
 
 def test_wrong_requests(raw):
-    with pytest.raises(ValueError, match="Did you mean ImageNet"):
+    with pytest.raises(ValueError, match="Did you mean 'ImageNet'"):
         raw.convert("imagnet")
     with pytest.raises(ValueError, match="no parts"):
         raw.convert("ImageNet", data_name="x")
-    with pytest.raises(ImportError, match=r"pip install '\.\[audio\]'"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[audio\]"'):
         import_extra("luciola_has_no_such_module", "audio")
     with pytest.raises(TypeError, match="subclass of BaseDataset"):
         register_dataset(dict)

@@ -19,13 +19,13 @@ def _register_hooks() -> None:
     # It may be one of Luciola's own modules that is importing PyTorch, so the rest has to wait for the first call.
     def enter(module: Any, args: Any) -> None:
         if not is_under_compiler():
-            from luciola.nn._optimize import enter_unhooked
+            from luciola.nn._unhooked import enter_unhooked
 
             enter_unhooked(module, sys._getframe(1))
 
     def leave(module: Any, args: Any, result: Any) -> None:
         if not is_under_compiler():
-            from luciola.nn._optimize import leave_unhooked
+            from luciola.nn._unhooked import leave_unhooked
 
             leave_unhooked(module)
 

@@ -2,6 +2,8 @@
 
 import importlib.util
 
+from luciola._messages import how_to_install
+
 
 class BenchError(Exception):
     """A measurement could not be made. The message says why, and stands without a traceback."""
@@ -13,10 +15,7 @@ class NotOffered(BenchError):
 
 def require_extra(extra: str, package: str, purpose: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise BenchError(
-            f'{purpose} needs {package}. Run `pip install {package}`, or `pip install ".[{extra}]"` '
-            "in a clone of Luciola."
-        )
+        raise BenchError(f"{purpose} needs the package {package}. {how_to_install(extra)}")
 
 
 def summarize(error: BaseException) -> str:

@@ -2,17 +2,15 @@
 
 import contextlib
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import box, filesize
-from rich.table import Table
+from rich import filesize
 
 from luciola import datasets
-from luciola.cli._output import AsJson, console, fail, print_json
+from luciola.cli._output import AsJson, console, fail, print_json, print_table, showing_warnings
 from luciola.datasets._catalog import CATALOG, canonical_name, offers_download
 from luciola.datasets._prepare import downloads_of
 
@@ -32,31 +30,18 @@ Workers = Annotated[int | None, typer.Option(help="Processes that convert. Defau
 def _reporting(data_dir: Path | None = None) -> Iterator[None]:
     """Turn errors and warnings into one line each."""
     datasets.set_data_dir(data_dir)
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: console(stderr=True).print(
-            f"Warning: {message}", soft_wrap=True
-        )
+    with showing_warnings():
         try:
             yield
         except (ValueError, OSError, RuntimeError, ImportError) as error:
             fail(error)
 
 
-def _print_table(headers: list[str], rows: list[list[Any]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for number, header in enumerate(headers):
-        is_count = any(isinstance(row[number], int) for row in rows)
-        table.add_column(header, justify="right" if is_count else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
-    console().print(table)
-
-
 def _print_stored(stored: dict[Path, int], as_json: bool) -> None:
     if as_json:
         print_json([{"path": str(path), "records": count} for path, count in stored.items()])
     else:
-        _print_table(["Stored", "Records"], [[path, count] for path, count in stored.items()])
+        print_table(["Stored", "Records"], [[path, count] for path, count in stored.items()], counts=["Records"])
 
 
 @data.command("list")
@@ -79,7 +64,7 @@ def list_(data_dir: DataDir = None, as_json: AsJson = False) -> None:
         print_json(rows)
         return
     console().print(f"Data folder: {root}\n", soft_wrap=True)
-    _print_table(
+    print_table(
         ["Name", "Here", "Get it with"],
         [
             [
@@ -167,7 +152,7 @@ def info(
     if as_json:
         print_json(rows)
         return
-    _print_table(
+    print_table(
         ["Path", "Content", "Files", "Records", "Size", "Median record"],
         [
             [
@@ -177,6 +162,7 @@ def info(
             ]
             for row in rows
         ],
+        counts=["Files", "Records"],
     )
 
 

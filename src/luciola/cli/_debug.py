@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from luciola import debug
+from luciola._messages import printable
 from luciola.cli._output import AsJson, fail, print_json
 
 app = typer.Typer(no_args_is_help=True, help="Compare and inspect the dumps of luciola.debug and ptdbg.")
@@ -19,14 +20,10 @@ _DUMP = "An index (.pkl), or the folder of a rank, a step or a run."
 
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
-    from luciola.debug._compare.show import printable
-
     try:
         yield
     except debug.DumpError as error:
-        with contextlib.suppress(typer.Exit):
-            fail(printable(str(error)))
-        raise typer.Exit(_ERROR) from None
+        fail(error, _ERROR)
 
 
 @app.command()
@@ -38,8 +35,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Name the call that made two runs differ. Exits with 0 if they agree, 1 if they differ, 2 on an error."""
-    from luciola.debug._compare.show import printable
-
     with _errors():
         report = debug.compare_dumps(reference, candidate, csv=csv)
         if html is not None:
@@ -61,7 +56,7 @@ def show(
 ) -> None:
     """Print the statistics and stacks of the records whose names start with PREFIX."""
     from luciola.debug._compare.dump import find_indexes
-    from luciola.debug._compare.show import entries_with, printable
+    from luciola.debug._compare.show import entries_with
 
     with _errors():
         indexes = [index for _, index in sorted(find_indexes(dump).items())]

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from luciola.cli._jobs import print_table
-from luciola.cli._output import AsJson, fail, print_json, showing_warnings, status
+from luciola.cli._output import AsJson, fail, print_json, print_table, showing_warnings, status
 from luciola.cli._platform import ANY_ARGUMENTS, push_environment
 from luciola.cli._submit import pairs
 from luciola.env import _registry

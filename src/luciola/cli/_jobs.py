@@ -7,12 +7,11 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
-from rich.table import Table
 
-from luciola.cli._output import AsJson, console, fail, print_json, showing_warnings
+from luciola.cli._output import AsJson, console, fail, print_json, print_table, showing_warnings
 from luciola.scheduler._codes import EXP_PRIORITY, JobError
 
 if TYPE_CHECKING:
@@ -56,20 +55,6 @@ def _find(queue: "Queue", job: str, kind: Kind) -> "Record":
     if is_auto and re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", job):
         return queue.get("chain_id", job)
     return queue.get("id" if kind is Kind.id or (is_auto and job.isdecimal()) else "name", job)
-
-
-def printable(value: object) -> str:
-    """On one line, and with nothing that a terminal would obey."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
-
-
-def print_table(headers: list[str], rows: list[list[Any]]) -> None:
-    table = Table(box=None, pad_edge=False, show_header=any(headers))
-    for header in headers:
-        table.add_column(header, overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
-    console().print(table)
 
 
 def _state(job: "Record") -> str:

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Annotated, NoReturn
+from collections.abc import Callable, Collection, Iterator
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
+
+from luciola._messages import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
@@ -21,9 +24,25 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def fail(problem: object) -> NoReturn:
-    console(stderr=True).print(Text.assemble(("Error: ", "bold red"), str(problem)), soft_wrap=True)
-    raise typer.Exit(1)
+def print_table(headers: list[str], rows: list[list[Any]], counts: Collection[str] = ()) -> None:
+    """The columns named in `counts` hold whole numbers."""
+    table = Table(box=None, pad_edge=False, show_header=any(headers))
+    for header in headers:
+        table.add_column(header, justify="right" if header in counts else "left", overflow="fold")
+    for row in rows:
+        cells = (
+            f"{cell:,}" if header in counts and isinstance(cell, int) else str(cell)
+            for header, cell in zip(headers, row, strict=True)
+        )
+        table.add_row(*(printable(cell, keeping="") for cell in cells))
+    console().print(table)
+
+
+def fail(problem: object, exit_status: int = 1) -> NoReturn:
+    console(stderr=True).print(
+        Text.assemble(("Error: ", "bold red"), printable(str(problem), keeping="\n\t")), soft_wrap=True
+    )
+    raise typer.Exit(exit_status)
 
 
 def warn(message: Warning | str, *_: object, **__: object) -> None:

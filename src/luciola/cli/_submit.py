@@ -8,8 +8,9 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
+from luciola._messages import printable
 from luciola._startup import OPTIMIZE_VARIABLE, with_startup
-from luciola.cli._jobs import Follow, opened_queue, print_log, printable
+from luciola.cli._jobs import Follow, opened_queue, print_log
 from luciola.cli._output import fail
 from luciola.scheduler._codes import JobError
 
@@ -58,7 +59,7 @@ def _submit(document: Any, changes: dict[str, Any], follows: bool) -> None:
             if value is not None:
                 set_key(document, key, value)
         job = queue.submit(parse_spec(document))
-        print(f"Submitted job {job['id']}: {printable(job['nb_name'])}", flush=True)
+        print(f"Submitted job {job['id']}: {printable(job['nb_name'], keeping='')}", flush=True)
         if follows:
             print_log(queue, job["chain_id"], 0, follows=True)
 

@@ -1,9 +1,10 @@
 """Every data set: its class, its folder, its converter and where its publisher offers it."""
 
 import dataclasses
-import difflib
 from pathlib import Path
 from typing import NamedTuple
+
+from luciola._messages import suggestion
 
 
 class Source(NamedTuple):
@@ -135,6 +136,6 @@ def canonical_name(name: str) -> str:
     names = {known.lower(): known for known in CATALOG}
     if name.lower() in names:
         return names[name.lower()]
-    near = difflib.get_close_matches(name.lower(), names, 1)
-    hint = f"Did you mean {names[near[0]]}?" if near else "`luciola data list` shows them all."
-    raise ValueError(f"There is no data set named {name!r}. {hint}")
+    raise ValueError(
+        f"There is no data set named {name!r}.{suggestion(name, CATALOG)} `luciola data list` shows them all."
+    )

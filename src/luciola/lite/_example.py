@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from luciola._suggest import suggestion
+from luciola._messages import suggestion
 
 # For each size that varies, by its name: the positions of its inputs, with the axis in each.
 Axes = dict[str, list[tuple[int, int]]]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from luciola._suggest import suggestion
+from luciola._messages import suggestion
 from luciola.lite import _half
 from luciola.lite._config import Config, half_precision_plan
 from luciola.lite._context import Context

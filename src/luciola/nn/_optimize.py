@@ -5,9 +5,7 @@ pickles and DataParallel's replicas each run their own weights, and nothing abou
 """
 
 import contextlib
-import functools
 import sys
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -23,7 +21,7 @@ M = TypeVar("M", bound=nn.Module)
 # PyTorch numbers its hooks from 0 in every process, so a number could clash in a model that was unpickled.
 _KEY: Any = "luciola"
 # Called on their own these keep nothing that could be dropped, and a hook would only cost time.
-_NOTHING_TO_PLAN = (
+NOTHING_TO_PLAN = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.Identity, nn.Flatten),
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
     nn.ReLU,  # the next layer nearly always keeps its result, and a mask would add to that
@@ -38,7 +36,7 @@ def _refuse_trades(options: Options) -> None:
         )
 
 
-def _opens_scope(module: nn.Module) -> bool:
+def opens_scope(module: nn.Module) -> bool:
     return module.training or torch.is_grad_enabled() or Scope.current() is not None
 
 
@@ -51,38 +49,12 @@ class _Enter:
     def __call__(self, module: nn.Module, args: Any) -> None:
         if is_under_compiler():
             _refuse_trades(self.options)
-        elif _opens_scope(module):
+        elif opens_scope(module):
             Scope.enter(module, sys._getframe(1), self.options)
 
 
 def _leave(module: nn.Module, args: Any, result: Any) -> None:
     if not is_under_compiler():
-        Scope.leave(module)
-
-
-_default_options = functools.cache(lambda: Options("luciola", None, None))
-_is_announced = False
-
-
-def _lacks_hooks(module: nn.Module) -> bool:
-    """Whether `--optimize` stands in for this module's hooks. In a loader's worker, modules are transforms."""
-    if type(module) in _NOTHING_TO_PLAN or _KEY in module._forward_pre_hooks or "_orig_mod" in module._modules:
-        return False
-    return not isinstance(module, torch.jit.ScriptModule) and torch.utils.data.get_worker_info() is None
-
-
-def enter_unhooked(module: nn.Module, frame: FrameType) -> None:
-    """What `--optimize` does before each module's call."""
-    global _is_announced
-    if _lacks_hooks(module) and _opens_scope(module):
-        if not _is_announced and any(parameter.requires_grad for parameter in module.parameters()):
-            _is_announced = True
-            print(f"Luciola optimizes {type(module).__name__}, and any other model here.", file=sys.stderr)
-        Scope.enter(module, frame, _default_options())
-
-
-def leave_unhooked(module: nn.Module) -> None:
-    if _lacks_hooks(module):
         Scope.leave(module)
 
 
@@ -129,7 +101,7 @@ def optimize(model: M, *, rng: str = "luciola", memory_budget: float | None = No
     options = Options(rng, memory_budget, saved_bits)
     kernels.current_backend()  # a bad setting should fail here, not in the middle of a step
     for module in model.modules():
-        is_idle = type(module) in _NOTHING_TO_PLAN and module is not model and not options.trades_for_memory
+        is_idle = type(module) in NOTHING_TO_PLAN and module is not model and not options.trades_for_memory
         set_options(module, None if is_idle or isinstance(module, torch.jit.ScriptModule) else options)
     return model
 

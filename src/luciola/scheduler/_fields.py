@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from luciola._suggest import suggestion
+from luciola._messages import suggestion
 from luciola.scheduler._codes import JobError
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 50_000

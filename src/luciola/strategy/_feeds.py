@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from luciola._suggest import suggestion
+from luciola._messages import suggestion
 from luciola.strategy._errors import StrategyError
 from luciola.strategy._settings import Settings
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from luciola._messages import printable
 from luciola.debug._compare import table
 from luciola.debug._compare.comparison import Comparison
 from luciola.debug._compare.dump import Dump, find_indexes
-from luciola.debug._compare.show import printable
 from luciola.debug._errors import DumpError, written_whole
 from luciola.debug._report import Report, Row
 

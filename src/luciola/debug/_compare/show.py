@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from luciola._messages import printable
 from luciola.debug._compare.dump import Record, index_entries
 
 Entry = tuple[str, Record | list[list[str]]]
@@ -14,11 +15,6 @@ def entries_with(index: Path, prefix: str) -> Iterator[Entry]:
         name = entry.name if isinstance(entry, Record) else f"{call}_stack_info"
         if name.startswith(prefix):
             yield name, entry
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not steer a terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def parse(pkl_file: str | os.PathLike[str], module_name_prefix: str) -> None:
