@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable
+# The tests start hundreds of Pythons, which would each compile Luciola again where bytecode is switched off.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
 NATIVE := CMakeLists.txt $(wildcard csrc/* csrc/io/*)
 
 .PHONY: build demo lint test test-slurm gpu-check clean
@@ -28,12 +30,12 @@ lint: build
 	$(BIN)/lint-imports
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+	$(PYTEST) --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # Each test starts a Slurm of its own on loopback, and stops it. That takes root.
 test-slurm: build
 	@test "$$(id -u)" = 0 && which slurmctld slurmd sbatch munged >/dev/null || { echo "Needs root, Slurm and munge"; exit 1; }
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slurm --numprocesses 2 tests/client tests/scheduler tests/pl
+	$(PYTEST) -m slurm --numprocesses 2 tests/client tests/scheduler tests/pl
 
 # Downloads and builds nothing: it runs this clone in an environment that has a CUDA build of PyTorch.
 gpu-check:

@@ -54,13 +54,14 @@ def test_the_old_names_are_the_same_modules(jobs):
 
 
 @pytest.mark.parametrize("has_init", [True, False])
-def test_an_installed_package_keeps_its_name(jobs, has_init):
-    Path("ffrecord").mkdir()
-    Path("ffrecord/utils.py").write_text("is_real = True")
+def test_an_installed_package_keeps_its_name(jobs, monkeypatch, has_init):
+    (package := Path("site-packages/ffrecord")).mkdir(parents=True)
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath(package.parent))
+    (package / "utils.py").write_text("is_real = True")
     if has_init:
-        Path("ffrecord/__init__.py").touch()
-    Path("haienv").mkdir()  # a folder of data is no package
-    Path("haienv/notes.txt").touch()
+        (package / "__init__.py").touch()
+    Path("haienv").mkdir()  # a mere folder beside the script is no package
+    Path("haienv/helper.py").touch()
     python(
         INSTALL + "import ffrecord.utils, haienv, importlib.util\n"
         "assert ffrecord.utils.is_real and haienv is luciola.env and not importlib.util.find_spec('ffrecord.torch')"
@@ -95,6 +96,8 @@ def test_commands_and_jobs_turn_the_names_on(jobs):
     Path("old.py").write_text("import haienv; haienv.set_env('weather'); print(haienv.__name__)")
     here = jobs.command("python", "old.py")
     assert here.stdout == "luciola.env\n"
+    Path("version.sh").write_text("python -m hfai --version")
+    assert jobs.command("bash", "version.sh").stdout.startswith("luciola ")
     assert "old.py:1: UserWarning: There is no environment 'weather' here" in here.stderr
     with pytest.warns(UserWarning, match="no environment 'py38-202207'"):
         job = jobs.submit("set -e; source haienv 202111; python old.py", options__py_venv="py38-202207")

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-# It names Luciola only to count bytes, and after PyTorch's import has come about within Luciola's.
+# Its first import of PyTorch comes about within one of Luciola's.
 SCRIPT = """
 import json, pickle, sys, warnings
 from luciola.memory import AllocationTracker
-import torch
+import luciola, torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -33,9 +33,14 @@ if __name__ == "__main__":
                 assert torch.equal(other(x), model(x))
         for is_reentrant in (False, True):
             ones = torch.ones(256, 128, requires_grad=True)
-            dropped = checkpoint(nn.Dropout(), ones, use_reentrant=is_reentrant)
+            with luciola.optimized(rng="torch"):
+                dropped = checkpoint(nn.Dropout(), ones, use_reentrant=is_reentrant)
+            dropped = checkpoint(nn.Dropout(), dropped, use_reentrant=is_reentrant)
             dropped.sum().backward()
             assert torch.equal(ones.grad, dropped)
+        with torch.random.fork_rng(), luciola.optimized(rng="torch"):
+            dropped = nn.Dropout()(ones)
+        assert torch.equal(dropped, torch.dropout(ones, 0.5, True))
         assert torch._C._len_torch_function_stack() == 0
 """
 

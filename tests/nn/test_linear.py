@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
 
 import luciola
 from luciola import kernels
@@ -55,7 +56,8 @@ def test_gradients_are_exact_and_forward_is_pytorchs(backend, spelling, shape, g
     theirs = SPELLINGS[spelling]
     ours = luciola.optimized()(theirs)
     inputs = torch.randn(shape), torch.randn((33, 45) if spelling == "linear" else (45, 33)), torch.randn(33)
-    assert ours(inputs[0].clone().requires_grad_(), *inputs[1:]).grad_fn.name() == "_LinearBackward"
+    node = ours(inputs[0].clone().requires_grad_(), *inputs[1:]).grad_fn
+    assert (node if len(shape) == 2 else node.next_functions[0][0]).name() == "_LinearBackward"
     result = (*shape[:-1], 33)
     reversed_dims = range(len(shape))[::-1]
     grad = grad and (
@@ -122,3 +124,55 @@ def test_a_tied_embeddings_gradient_is_added_in_place(monkeypatch, gain):
         return [event.key for event in profile.key_averages() if event.key in ("aten::add", "aten::add_")]
 
     assert (sums(torch.enable_grad()), sums(luciola.optimized())) == (["aten::add"], ["aten::add_"])
+
+
+@pytest.mark.parametrize("rebound", range(2), ids=["input", "weight"])
+@pytest.mark.parametrize(("spelling", "shape"), [("linear", (40, 40)), ("linear", (2, 20, 40)), ("addmm", (40, 40))])
+def test_rebinding_data_before_backward_gives_pytorchs_gradient(spelling, shape, rebound):
+    tensors = torch.randn(shape), torch.randn(40, 40), torch.randn(40)
+
+    def gradients(function):
+        inputs = [tensor.clone().requires_grad_() for tensor in tensors]
+        loss = function(*inputs).sin().sum()
+        inputs[rebound].data = 2 * inputs[rebound].data  # as vector_to_parameters does
+        return torch.autograd.grad(loss, inputs)
+
+    theirs = SPELLINGS[spelling]
+    torch.testing.assert_close(gradients(luciola.optimized()(theirs)), gradients(theirs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("asked", range(2), ids=["input", "weight"])
+@pytest.mark.parametrize("is_convolution", [False, True])
+def test_only_the_gradient_that_is_asked_for_is_computed(is_convolution, asked):
+    shapes = [(2, 40, 16, 16), (40, 40, 1, 1)] if is_convolution else [(40, 40)] * 2
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    layer = (lambda *tensors: F.conv2d(*tensors, None, 1, 0, 1, 1)) if is_convolution else F.linear
+    out, found = luciola.optimized()(layer)(*inputs), []
+    out.grad_fn.register_hook(lambda grads, _: found.extend(grads[:2]))
+    grads = (torch.autograd.grad(result.sum(), inputs[asked]) for result in (out, layer(*inputs)))
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+    assert [grad is not None for grad in found] == [asked == 0, asked == 1]
+
+
+def test_sparse_and_dual_incoming_gradients():
+    inputs = [torch.randn(40, 40, requires_grad=True) for _ in range(2)]
+
+    def gradients(function):
+        picked = function(*inputs).gather(1, torch.tensor([[1, 2]]), sparse_grad=True)
+        out = function(*inputs)
+        with forward_ad.dual_level():
+            (dual,) = torch.autograd.grad(out, inputs[0], forward_ad.make_dual(out.detach(), torch.ones(40, 40)))
+            tangent = forward_ad.unpack_dual(dual).tangent
+        return *torch.autograd.grad(picked.sum(), inputs), tangent
+
+    torch.testing.assert_close(gradients(luciola.optimized()(F.linear)), gradients(F.linear))
+
+
+def test_a_storage_that_was_taken_is_not_overwritten():
+    x, weight = (torch.randn(40, 40, requires_grad=True) for _ in range(2))
+    with luciola.optimized():
+        hidden = F.linear(x, weight)
+        loss, storage = F.linear(hidden, weight).sum(), hidden.untyped_storage()
+    del hidden
+    loss.backward()
+    assert torch.equal(torch.empty(0).set_(storage).view(40, 40), F.linear(x, weight))

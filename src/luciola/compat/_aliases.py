@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from luciola._startup import find_elsewhere, with_startup
 
@@ -23,13 +23,11 @@ _NEW_NAMES = {
 }
 
 
-def _holds_code(spec: ModuleSpec | None) -> bool:
-    """Python takes any folder of that name for a package, also one that holds only data."""
+def _is_real(spec: ModuleSpec | None) -> bool:
+    """Python takes any folder of that name for a package. Unless it was installed, the old package would have won."""
     if spec is None or spec.origin is not None:
         return spec is not None
-    import pkgutil
-
-    return any(pkgutil.iter_modules(spec.submodule_search_locations or []))
+    return any(os.path.dirname(folder).endswith("-packages") for folder in spec.submodule_search_locations or ())
 
 
 class _Alias:
@@ -43,6 +41,10 @@ class _Alias:
         # Had `create_module` returned the module, Python would have given it the old name's spec.
         sys.modules[placeholder.__name__] = sys.modules[self._new_name]
 
+    def get_code(self, name: str) -> CodeType:
+        """For `python -m`."""
+        return compile(f"import runpy; runpy.run_module({self._new_name!r}, run_name='__main__')", name, "exec")
+
 
 class _Finder:
     """It comes first, or Python would load `hfai.nn` from Luciola's folder a second time."""
@@ -52,7 +54,7 @@ class _Finder:
         if root not in _NEW_NAMES:
             return None
         if name == root:
-            is_ours = not _holds_code(find_elsewhere(name, self))
+            is_ours = not _is_real(find_elsewhere(name, self))
         else:
             is_ours = getattr(sys.modules.get(root), "__name__", None) == _NEW_NAMES[root]
         if not is_ours:

@@ -86,6 +86,7 @@ class Registry:
         """Someone is taking the tensor's address, and may write through it at any time."""
         value = self.value_of(tensor)
         is_marked = not value.is_external and not value.readers
+        value.is_wanted_as_buffer = False
         self.retire(value)
         self.new_external(tensor).is_off_limits = True
         if is_marked:

@@ -13,6 +13,7 @@ from luciola.nn._operator import (
     Declined,
     Function,
     expect,
+    is_asked_for,
     is_supported,
     needs_formula,
     needs_grad,
@@ -49,7 +50,8 @@ class _Convolution(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        x, weight = ctx.saved_tensors
+        wanted = is_asked_for(ctx, 0), is_asked_for(ctx, 1), ctx.needs_input_grad[2]
         if needs_formula(grad):
             arguments = grad, x, weight, weight.shape[:1], *ctx.window, False, (0, 0), ctx.groups, wanted
             return *torch.ops.aten.convolution_backward(*arguments), None, None, None

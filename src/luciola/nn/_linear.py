@@ -4,12 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from luciola import kernels, memory
 from luciola.kernels.product import gain_over_blas, product
-from luciola.nn._operator import Function, expect, is_supported, needs_formula, needs_grad, room_for_gradient
+from luciola.nn._operator import (
+    Function,
+    expect,
+    is_asked_for,
+    is_supported,
+    needs_formula,
+    needs_grad,
+    room_for_gradient,
+)
 
 # Below any of these, a Python function or the packing of the factors costs what the product gains.
 _MIN_GAIN, _MIN_MULTIPLY_ADDS, _MIN_SIDE = 1.5, 1 << 26, 32
@@ -35,36 +42,33 @@ def _weight_gradient(left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Linear(Function):
+    """x @ weight + bias, or x @ transposed + bias if that view of the weight is given.
+
+    Like PyTorch, it saves the view, which keeps its memory if `weight.data` is rebound before backward.
+    """
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, is_by_output: bool) -> Tensor:
-        """The weight is [outputs, inputs] if it `is_by_output`, and otherwise [inputs, outputs]."""
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
-        ctx.is_by_output = is_by_output
+    def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: Tensor | None, bias: Tensor | None) -> Tensor:
+        matrix, ctx.is_transposed = weight if transposed is None else transposed, transposed is not None
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, matrix if ctx.needs_input_grad[0] else None)
         if all(ctx.needs_input_grad[:2]) and (tape := memory.active_tape()) is not None:
             tape.may_overwrite(x)
-        out = F.linear(x, weight, bias) if is_by_output else torch.addmm(bias, x, weight)
-        return out.detach()  # a view made in here could not be changed in place
+        return torch.mm(x, matrix) if bias is None else torch.addmm(bias, x, matrix)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        slopes, grad_x, grad_weight = grad.reshape(-1, grad.shape[-1]), None, None
-        is_formula = needs_formula(grad)
+        (x, matrix), grad_x, grad_weight, is_formula = ctx.saved_tensors, None, None, needs_formula(grad)
         with torch.autocast("cpu", enabled=False):
-            if x is not None:
-                factors = slopes.T, x.reshape(-1, x.shape[-1])
-                factors = factors if ctx.is_by_output else (factors[1].T, slopes)
+            if is_asked_for(ctx, 1):
+                factors = (grad.t(), x) if ctx.is_transposed else (x.t(), grad)
                 grad_weight = torch.mm(*factors) if is_formula else _weight_gradient(*factors)
                 del factors
-            if weight is not None:
-                matrix = weight if ctx.is_by_output else weight.T
-                if is_formula:
-                    grad_x = grad @ matrix
-                else:
-                    shape = *grad.shape[:-1], matrix.shape[1]
-                    grad_x = kernels.empty(grad, shape) if x is None else room_for_gradient(x)
-                    _multiply(slopes, matrix, grad_x.view(len(slopes), -1))
-            return grad_x, grad_weight, slopes.sum(0) if ctx.needs_input_grad[2] else None, None
+            if is_formula and is_asked_for(ctx, 0):
+                grad_x = grad.mm(matrix.t())
+            elif is_asked_for(ctx, 0):
+                grad_x = kernels.empty(grad, (len(grad), len(matrix))) if x is None else room_for_gradient(x)
+                _multiply(grad, matrix.t(), grad_x)
+            return grad_x, grad_weight, None, grad.sum(0) if ctx.needs_input_grad[3] else None
 
 
 def _is_faster(*sides: int) -> bool:
@@ -88,17 +92,20 @@ def concerns_at(position: int) -> Callable[[Any, dict[str, Any]], bool]:
     return lambda args, kwargs: not kwargs and len(args) > position + 1 and _has_better_backward(*args[position:][:2])
 
 
-def _apply(x: Tensor, weight: Tensor, bias: Tensor | None, is_by_output: bool) -> Tensor:
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int, outputs: int) -> None:
     expect(is_supported(x, weight, bias) and needs_grad(x, weight) and weight.is_contiguous())
-    expect(bias is None or bias.shape == (weight.shape[0 if is_by_output else 1],))
-    return _Linear.apply(x, weight, bias, is_by_output)
+    expect(x.shape[-1] == inputs and (bias is None or bias.shape == (outputs,)))
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _apply(input, weight, bias, True)
+    _check(input, weight, bias, weight.shape[1], len(weight))
+    if input.dim() == 2:
+        return _Linear.apply(input, weight, weight.t(), bias)
+    return _Linear.apply(input.view(-1, input.shape[-1]), weight, weight.t(), bias).view(*input.shape[:-1], -1)
 
 
 def addmm(bias: Tensor, input: Tensor, weight: Tensor) -> Tensor:
     """As GPT-2 and its kin spell a linear layer."""
-    expect(bias is not None)
-    return _apply(input, weight, bias, False)
+    expect(bias is not None and input.dim() == 2)
+    _check(input, weight, bias, *weight.shape)
+    return _Linear.apply(input, weight, None, bias)

@@ -170,8 +170,19 @@ class Function(torch.autograd.Function):
 
 
 def needs_formula(*grads: Tensor | None) -> bool:
-    """Whether a backward pass has to be differentiable itself, or was given a batch of gradients."""
-    return torch.is_grad_enabled() or not all(grad is None or kernels.is_plain(grad) for grad in grads)
+    """Whether a backward pass has to be differentiable itself, or was given a batch of gradients, or dual ones."""
+    is_differentiated = torch.is_grad_enabled() or forward_ad._current_level >= 0
+    return is_differentiated or not all(grad is None or kernels.is_plain(grad) for grad in grads)
+
+
+def is_asked_for(ctx: Any, index: int) -> bool:
+    """`needs_input_grad`, which also heeds the `inputs` of `autograd.grad`. Only tensors may come before `index`."""
+    if not ctx.needs_input_grad[index] or torch.compiler.is_compiling():
+        return bool(ctx.needs_input_grad[index])
+    try:
+        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])  # type: ignore[attr-defined]
+    except RuntimeError:  # for a leaf that is asked for, and outside a backward pass
+        return True
 
 
 def room_for_gradient(saved: Tensor) -> Tensor:

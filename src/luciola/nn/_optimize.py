@@ -37,7 +37,8 @@ def _refuse_trades(options: Options) -> None:
 
 
 def opens_scope(module: nn.Module) -> bool:
-    return module.training or torch.is_grad_enabled() or Scope.current() is not None
+    is_wanted = module.training or torch.is_grad_enabled() or Scope.current() is not None
+    return is_wanted and torch._C._get_tracing_state() is None
 
 
 class _Enter:

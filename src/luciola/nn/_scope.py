@@ -93,6 +93,10 @@ class Scope(TorchFunctionMode):
                 return mode
         return None
 
+    def options_around(self, frame: FrameType) -> Options | None:
+        """Those of the innermost entry, unless a checkpoint would run `frame` again without it."""
+        return None if self._is_rerun(frame) else self._entries[-1].options
+
     @staticmethod
     def enter(owner: object, frame: FrameType, options: Options) -> None:
         scope = Scope.current()

@@ -28,7 +28,8 @@ def enter_unhooked(module: nn.Module, frame: FrameType) -> None:
         if not _is_announced and any(parameter.requires_grad for parameter in module.parameters()):
             _is_announced = True
             print(f"Luciola optimizes {type(module).__name__}, and any other model here.", file=sys.stderr)
-        Scope.enter(module, frame, _default_options())
+        scope = Scope.current()
+        Scope.enter(module, frame, (scope and scope.options_around(frame)) or _default_options())
 
 
 def leave_unhooked(module: nn.Module) -> None:
