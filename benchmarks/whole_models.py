@@ -13,6 +13,7 @@ from pathlib import Path
 import models
 
 from luciola.bench import BenchError, measure
+from luciola.bench._plot import draw_plot
 
 GROUPS = {"core": models.CORE, "others": models.OTHERS, "all": models.CORE + models.OTHERS}
 
@@ -40,7 +41,10 @@ def parse_arguments():
     parser.add_argument("--turns", type=int, default=9, help="timed turns per variant; 0 leaves time out")
     parser.add_argument("--gradients", action="store_true", help="also give the verdict on Luciola's gradients")
     parser.add_argument("--raw", type=argparse.FileType("a"), metavar="FILE", help="append each report as JSON")
+    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw memory against time, as MODEL.png")
     arguments = parser.parse_args()
+    if arguments.plots and not (arguments.plots.is_dir() and arguments.turns):
+        parser.error("--plots needs a folder that exists, and at least one turn")
     if unknown := [name for name in arguments.names if name not in known]:
         parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(known)}")
     groups = {name: [model.__name__ for model in group] for name, group in GROUPS.items()}
@@ -68,6 +72,8 @@ def main():
             print(f"{name}: {note}", file=sys.stderr)
         if arguments.raw:
             print(json.dumps(dataclasses.asdict(report) | {"model": name}), file=arguments.raw, flush=True)
+        if arguments.plots:
+            draw_plot(dataclasses.replace(report, model=name), arguments.plots / f"{name}.png")
         last = report
     if last is not None:
         print(

@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 from unittest import mock
@@ -8,16 +9,24 @@ from hypothesis import HealthCheck, settings
 
 from luciola import kernels
 from tests.helpers import BACKENDS, INSTRUCTION_SETS
+from tests.interpreter import patch_once_per_launch
 
 pytest_plugins = ["tests.jobs"]
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+if "triton" in BACKENDS:
+    patch_once_per_launch()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every full collection walks all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

@@ -35,6 +35,7 @@ to_tensor = numpy.array
     "debug-dumps.md": _TRAINING
     + """
 import pathlib
+torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True  # PyTorch's OpInfos freeze them
 from tests.debug.recording import record
 luciola.debug.seed_all()
 record(pathlib.Path("dumps"), model, lambda model: loss_of(model(batch)), "cpu", torch.optim.SGD(model.parameters(), 0))

@@ -180,7 +180,7 @@ def is_asked_for(ctx: Any, index: int) -> bool:
     if not ctx.needs_input_grad[index] or torch.compiler.is_compiling():
         return bool(ctx.needs_input_grad[index])
     try:
-        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
     except RuntimeError:  # for a leaf that is asked for, and outside a backward pass
         return True
 
