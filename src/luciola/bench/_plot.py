@@ -43,18 +43,19 @@ def draw_plot(report: Report, path: Path) -> None:
     axes = figure.subplots()
     _, eager_ms, eager_mib = points[0]
     axes.fill_between([0, eager_ms], 0, eager_mib, color="#f2f2f2", zorder=0)
-    axes.text(0.015, 0.02, "Smaller and faster than eager", color="#777777", transform=axes.transAxes)
+    axes.text(0.02 * eager_ms, 0.97 * eager_mib, "Smaller and faster than eager", color="#777777", va="top")
     for result, milliseconds, mebibytes in points:
         color, marker = _STYLES[result.variant.partition(":")[0]]
         label = result.variant
         if result is not report.results[0] and result.less_memory:
             label += f" ({result.less_memory:.2f}x less memory, {result.speedup:.2f}x the speed)"
+        marker = "P" if "saved_bits" in result.variant else marker
         face = "white" if ":" in result.variant else color
         axes.plot(milliseconds, mebibytes, marker, color=color, markerfacecolor=face, markersize=9, label=label)
     axes.set_xlim(0, 1.15 * max(milliseconds for _, milliseconds, _ in points))
     axes.set_ylim(0, 1.15 * max(1.0, *(mebibytes for _, _, mebibytes in points)))
     axes.set_xlabel("Step time (ms)")
-    axes.set_ylabel("Peak memory above weights and gradients (MiB)")
+    axes.set_ylabel("Peak memory above weights\nand gradients (MiB)")
     conditions = f"batch {report.batch}; threads: {report.threads}; PyTorch {report.torch}"
     # Dollar signs in a file's name would otherwise be read as mathematics.
     figure.suptitle(report.model, parse_math=False)
