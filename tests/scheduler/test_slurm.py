@@ -1,5 +1,7 @@
 import asyncio
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -44,3 +46,28 @@ def test_what_sbatch_refuses_leaves_no_record(slurm_jobs):
     with pytest.raises(JobError, match=r"sbatch failed.*feature"):
         slurm_jobs.submit("true", resource__group="a100")
     assert json.loads(slurm_jobs.command("list", "--json").stdout)["total"] == 0
+
+
+def test_every_process_of_an_old_script_outlives_the_notice(slurm_jobs):
+    jobs = slurm_jobs
+    shutil.copy(Path(__file__).with_name("polling_job.py"), ".")
+    job = jobs.submit("[ -e training ] || { source haienv 202111; python polling_job.py; }")
+    jobs.made(job, "training")
+    jobs.succeeded(jobs.submit("true", priority=50, resource__node_count=2))
+    assert Path("saved").exists(), jobs.log(job)
+    assert jobs.succeeded(job).stop_code_list == [Stop.INTERRUPT, Stop.STOP]
+
+
+def test_a_program_can_still_terminate_its_children(slurm_jobs):
+    program = """
+        import multiprocessing, threading
+        def wait(ready):
+            ready.set()
+            threading.Event().wait(120)
+        if __name__ == "__main__":
+            for context in map(multiprocessing.get_context, ("fork", "spawn", "forkserver")):
+                child = context.Process(target=wait, args=(ready := context.Event(),))
+                child.start(), ready.wait(), child.terminate(), child.join()
+                print(child.exitcode)
+    """
+    assert slurm_jobs.lines(slurm_jobs.succeeded(slurm_jobs.submit(program, ".py"))) == ["-15"] * 3

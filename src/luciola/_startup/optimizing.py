@@ -4,14 +4,10 @@ Whether a module takes part depends on nothing that can change between forward a
 """
 
 import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
-from luciola._startup import find_elsewhere
 
-
-def _register_hooks() -> None:
+def register_hooks() -> None:
     from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
     from luciola._compiling import is_under_compiler
@@ -31,27 +27,3 @@ def _register_hooks() -> None:
 
     register_module_forward_pre_hook(enter)
     register_module_forward_hook(leave, always_call=True)
-
-
-class _TorchWatcher:
-    """Importing PyTorch at once would come before a script sets its variables or its environment."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        spec = find_elsewhere(name, self) if name == "torch" else None
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_hook(module: ModuleType) -> None:
-                execute(module)
-                sys.meta_path.remove(self)
-                _register_hooks()
-
-            spec.loader.exec_module = execute_and_hook  # type: ignore[method-assign]
-        return spec
-
-
-def when_torch_is_imported() -> None:
-    if "torch" in sys.modules:
-        _register_hooks()
-    else:
-        sys.meta_path.insert(0, _TorchWatcher())

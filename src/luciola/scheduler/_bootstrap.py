@@ -11,18 +11,8 @@ import sys
 import types
 
 
-def _prepare() -> None:
-    """What Luciola does in a program's process before the program starts."""
-    from luciola.utils import _notice
-
-    if _notice.is_slurm_job() and "LUCIOLA_CONTROL_DIR" in os.environ:
-        _notice.listen()  # or a launcher would die of Slurm's notice before its workers have saved
-
-
 def run_file(path: str, arguments: list[str]) -> None:
-    if importlib.util.find_spec("luciola"):
-        _prepare()
-    elif os.environ.get("LUCIOLA_OPTIMIZE", "") not in ("", "0"):
+    if os.environ.get("LUCIOLA_OPTIMIZE", "") not in ("", "0") and not importlib.util.find_spec("luciola"):
         sys.exit(f"--optimize needs Luciola, which {sys.executable} lacks. Install it there.")
     file = os.path.abspath(path)
     sys.argv = [path, *arguments]

@@ -17,6 +17,7 @@ from typing import Any
 from luciola.scheduler import _launch, _tree
 from luciola.scheduler._attempt import Attempt, stamp
 from luciola.scheduler._codes import Stop
+from luciola.utils._notice import NOTICE
 
 SUSPEND, ACKNOWLEDGED, READY = "suspend", "acknowledged", "ready"
 _POLL_SECONDS = 0.1
@@ -90,6 +91,8 @@ class _Node:
 
     def _note_signal(self, *_: object) -> None:
         self._is_signalled = True
+        with contextlib.suppress(OSError):
+            (self._control / NOTICE).touch()
 
     def _start(self) -> subprocess.Popen[bytes]:
         plan = self._plan

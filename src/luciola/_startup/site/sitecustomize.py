@@ -9,12 +9,19 @@ def _start() -> None:
     if importlib.util.find_spec("luciola") is None:
         return
     from luciola import _startup, compat
+    from luciola._startup.after_torch import when_torch_is_imported
 
     compat.install()
     if _startup.wants_optimize():
-        from luciola._startup.optimizing import when_torch_is_imported
+        from luciola._startup.optimizing import register_hooks
 
-        when_torch_is_imported()
+        when_torch_is_imported(register_hooks)
+    if "SLURM_JOB_ID" in os.environ and "LUCIOLA_CONTROL_DIR" in os.environ:
+        from luciola.utils import _notice
+
+        # Slurm's notice reaches every process, and the death of any would keep the others from saving.
+        _notice.listen()
+        when_torch_is_imported(_notice.keep_listening_in_loaders)
 
 
 def _run_the_one_that_this_hides() -> None:
