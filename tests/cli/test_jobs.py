@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -108,3 +109,24 @@ for words in ("run job.yml -f", "list", "status 1", "describe 1", "nodes", "env 
 sys.exit("torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=PATIENCE).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "seen"),
+    [
+        ({"WORLD_SIZE": "4", "RANK": "3", "MASTER_PORT": "1234"}, "4 3 1234"),
+        ({"MASTER_PORT": "1234"}, "1 0 1234"),
+        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "1", "MASTER_PORT": "1234"}, "1 0 1234"),
+        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "2"}, "None None None"),
+    ],
+)
+def test_a_program_that_runs_here_keeps_the_place_that_a_launcher_gave_it(jobs, given, seen):
+    os.environ.update(given)
+    Path("show.py").write_text("import os; print(*map(os.environ.get, ['WORLD_SIZE', 'RANK', 'MASTER_PORT']))")
+    assert jobs.command("python", "show.py").stdout == f"{seen}\n"
+
+
+def test_a_rehearsal_reaches_a_program_that_its_script_starts_with_luciola(jobs):
+    Path("ask.py").write_text("import luciola; print(luciola.receive_suspend_command())")
+    Path("start.sh").write_text("python -m luciola python ask.py")
+    assert jobs.command("bash", "start.sh", "++", "-ss", 0).stdout == "True\n"

@@ -112,6 +112,21 @@ def test_a_shell_script_can_source_an_environment(jobs):
     assert jobs.lines(job) == ["it's $(not run)", f"{made.path}/bin/python"]
 
 
+def test_a_shell_script_can_switch_environments_and_use_the_old_commands(jobs):
+    bare, own = create_env("bare", extend=False, variables={"NOTE": "bare"}), create_env("own")
+    Path("typer.py").write_text("raise SystemExit('a file of the workspace hid a package')")
+    Path("show.py").write_text("import os, sys; print(sys.prefix, os.environ.get('NOTE'))")
+    script = """
+        set -eu
+        source haienv bare; python show.py; hfai python show.py
+        source haienv own -u someone-at-high-flyer; python show.py
+        haienv list -o json | grep -c '"name"'
+        source haienv --help | grep -c Usage
+    """
+    lines = jobs.lines(jobs.succeeded(jobs.submit(script)))
+    assert lines == [f"{bare.path} bare", f"{bare.path} bare", f"{own.path} None", "2", "1"]
+
+
 def test_a_script_for_the_hfai_command_runs_under_an_alias(jobs):
     Path("train.py").write_text("import hfai; print(hfai.client.get_whole_life_state())")
     script = """

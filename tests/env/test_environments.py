@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,22 @@ def test_an_environment_adds_to_this_one_in_jobs_and_in_process(jobs):
         env.set_env("202501")
     with pytest.raises(ValueError, match="no environment 'newer'"):
         env.set_env("newer")
+
+
+def test_commands_use_the_active_environment_unless_told_not_to(jobs, monkeypatch):
+    made = create_env("own", variables={"NOTE": "own", "PATH": "/extra"})
+    monkeypatch.setenv("NOTE", "before")
+    Path("show.py").write_text(
+        "from os import environ as e; import sys; print('>', sys.prefix, e['NOTE'], e['PATH'].count('/extra'))"
+    )
+    Path("job.yml").write_text("{version: 2, name: show, spec: {entrypoint: show.py}}")
+    script = """
+        luciola() { "$0" -m luciola "$@"; }
+        eval "$(luciola env activate own)"
+        luciola python show.py; luciola run job.yml -f; luciola python show.py -- -f --no_inherit
+    """
+    done = subprocess.run(["bash", "-ec", script, sys.executable], capture_output=True, text=True, timeout=PATIENCE)
+    assert re.findall("> (.*)", done.stdout) == [f"{made.path} own 1"] * 2 + [f"{sys.prefix} before 0"], done.stderr
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ def with_startup(variables: Mapping[str, str]) -> dict[str, str]:
     programs = variables.get("PATH", os.defpath).split(os.pathsep)
     return {
         **variables,
+        "LUCIOLA_PYTHON": sys.executable,  # for the scripts, since an environment's Python need not have Luciola
         "PYTHONPATH": os.pathsep.join([_SITE, *(folder for folder in packages if folder != _SITE)]),
         "PATH": os.pathsep.join(programs if _SCRIPTS in programs else [*programs, _SCRIPTS]),
     }

@@ -85,7 +85,10 @@ def activate(
             found = _registry.find_env_or_warn(name, user, is_for_hfai=goes_on)
     except (ValueError, OSError) as error:
         fail(error)
-    for key, value in _registry.activated(found, os.environ).items() if found else ():
+    variables = _registry.activated(found, os.environ) if found else os.environ
+    for key in os.environ.keys() - variables.keys():
+        print(f"unset {shlex.quote(key)}")
+    for key, value in variables.items():
         if os.environ.get(key) != value:
             print(f"export {shlex.quote(f'{key}={value}')}")
 

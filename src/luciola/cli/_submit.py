@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 from luciola._messages import printable
 from luciola._startup import OPTIMIZE_VARIABLE, with_startup
 from luciola.cli._jobs import Follow, opened_queue, print_log
-from luciola.cli._output import fail
+from luciola.cli._output import fail, showing_warnings
 from luciola.scheduler._codes import JobError
 
 _SUBMIT, _REHEARSE = "--", "++"
@@ -50,7 +50,8 @@ def pairs(entries: list[str] | None, option: str) -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in entries or ())
 
 
-def _submit(document: Any, changes: dict[str, Any], follows: bool) -> None:
+def _submit(document: Any, changes: dict[str, Any], follows: bool, *, inherits: bool = True) -> None:
+    from luciola.env._registry import deactivated, replace_variables
     from luciola.scheduler._spec import parse_spec, read_document, set_key
 
     with opened_queue() as queue:
@@ -58,10 +59,30 @@ def _submit(document: Any, changes: dict[str, Any], follows: bool) -> None:
         for key, value in changes.items():
             if value is not None:
                 set_key(document, key, value)
-        job = queue.submit(parse_spec(document))
+        spec = parse_spec(document)
+        if inherits and (document.get("options") or {}).get("py_venv") is None:
+            spec["options"]["py_venv"] = _active_environment()
+        replace_variables(deactivated(os.environ))  # the job activates its own, if it has one
+        job = queue.submit(spec)
         print(f"Submitted job {job['id']}: {printable(job['nb_name'], keeping='')}", flush=True)
         if follows:
             print_log(queue, job["chain_id"], 0, follows=True)
+
+
+def _variables_here(rehearsal: dict[str, Any] | None) -> dict[str, str]:
+    from luciola.scheduler import _launch
+
+    variables = dict(os.environ)
+    port = int(text) if (text := variables.get("MASTER_PORT", "")).isdecimal() else 0
+    if rehearsal is not None:
+        return _launch.rehearsal(**rehearsal, port=port)
+    if "WORLD_SIZE" in variables or _launch.CONTROL_VARIABLE in variables:
+        return variables  # a job, a rehearsal or a launcher has given this process its place
+    if "SLURM_JOB_ID" not in variables:
+        return _launch.rehearsal(port=port)
+    if variables.get("SLURM_NTASKS", "1") == variables.get("SLURM_JOB_NUM_NODES", "1") == "1":
+        return _launch.rendezvous(0, 1, "127.0.0.1", port or _launch.free_port()) | variables
+    return variables
 
 
 def _run_here(
@@ -71,10 +92,14 @@ def _run_here(
 
     if not os.path.isfile(file):
         fail(f"There is no file {file}.")
-    variables = dict(os.environ) if rehearsal is None else _launch.rehearsal(**rehearsal)
-    words = [*_launch.program_words(verb, file), *arguments]
     try:
-        os.execvpe(words[0], words, with_startup(_launch.with_this_python(variables | added)))
+        with showing_warnings():
+            python, variables = _launch.python_of(_active_environment(), _variables_here(rehearsal) | added)
+    except JobError as error:
+        fail(f"{str(error).removeprefix('options.py_venv: ')} It is the one that HF_ENV_NAME names.")
+    words = [*_launch.program_words(verb, file, python), *arguments]
+    try:
+        os.execvpe(words[0], words, with_startup(variables))
     except OSError as error:
         fail(f"Cannot run {file}: {error.strerror}.")
 
@@ -88,9 +113,12 @@ def _option_values(entries: list[str] | None) -> dict[str, Any]:
         fail(f"In --options: {error}")
 
 
-def _active_environment() -> str | None:
-    name, owner = os.environ.get("HF_ENV_NAME"), os.environ.get("HF_ENV_OWNER")
-    return f"{name}[{owner}]" if name and owner else name
+def _active_environment() -> str:
+    from luciola.scheduler._launch import user_name
+
+    name, owner = os.environ.get("HF_ENV_NAME", ""), os.environ.get("HF_ENV_OWNER")
+    # Your own goes without your name, which may be another on a login node.
+    return f"{name}[{owner}]" if name and owner and owner != user_name() else name
 
 
 def program(
@@ -126,8 +154,7 @@ def program(
         if (key in _REHEARSAL_OPTIONS) != (separator == _REHEARSE):
             fail(f"--{key} belongs after {_REHEARSE if key in _REHEARSAL_OPTIONS else _SUBMIT}, not after {separator}.")
     if separator != _SUBMIT:
-        is_within_a_job = not separator and any(map(os.environ.get, ("LUCIOLA_CONTROL_DIR", "SLURM_JOB_ID")))
-        _run_here(verb, file, arguments or [], None if is_within_a_job else given, added)
+        _run_here(verb, file, arguments or [], given if separator else None, added)
     if not file.endswith(_SUFFIXES[verb]):
         fail(f"To be submitted with `luciola {verb}`, a file's name must end in {_SUFFIXES[verb]}, unlike {file!r}.")
     workspace, entrypoint = os.path.split(file) if os.path.isabs(file) else (".", file)
@@ -140,8 +167,8 @@ def program(
     }
     resource = {"node_count": nodes, "group": group, "image": image, "gpu": gpus, "cpu": cpus, "memory": memory}
     document = {"version": 2, "name": os.path.basename(file), "priority": 30, "spec": command, "resource": resource}
-    changes = {"name": name, "priority": priority, "options.py_venv": None if no_inherit else _active_environment()}
-    _submit(document, changes | _option_values(options), follow)
+    changes = {"name": name, "priority": priority} | _option_values(options)
+    _submit(document, changes, follow, inherits=not no_inherit)
 
 
 def run(

@@ -1,5 +1,6 @@
 """Environments are standard virtual environments, each with a small record of how it was made."""
 
+import contextlib
 import getpass
 import importlib
 import json
@@ -23,9 +24,10 @@ _CLUSTER_NAME = re.compile(r"(py\d+-)?20\d\d[01]\d")
 _OLD_IMPORT_NAMES = ("hf_env", "hfai_env", "haienv")
 _ASK = "import sys, sysconfig; print('%d.%d' % sys.version_info[:2]); print(sysconfig.get_path('purelib'))"
 
-# What the last set_env put on sys.path, and the variables that it replaced.
-_added_paths: list[str] = []
-_replaced: dict[str, str | None] = {}
+# How to undo the active environment's changes. In a variable, since another process may have to.
+_UNDO_VARIABLE = "LUCIOLA_ENV_UNDO"
+
+_added_paths: list[str] = []  # to sys.path, by the last set_env
 
 
 class MissingEnvironment(ValueError):
@@ -87,6 +89,9 @@ def find_env_or_warn(name: str, user: str | None = None, *, is_for_hfai: bool = 
     except MissingEnvironment:
         if not (is_for_hfai or _CLUSTER_NAME.fullmatch(name)):
             raise
+    if user is not None:  # its owner there need not exist here
+        with contextlib.suppress(MissingEnvironment):
+            return find_env(name)
     warnings.warn(
         f"There is no environment {name!r} here, so the current one is used. "
         f"To give it packages of its own, run `luciola env create {name}`.",
@@ -155,17 +160,39 @@ def remove_env(name: str) -> None:
     shutil.rmtree(path)
 
 
-def activated(environment: Environment, variables: Mapping[str, str]) -> dict[str, str]:
-    """`variables` as they are with the environment active."""
-    record = _record(environment.path)
-    return {
-        **variables,
-        **record["variables"],
-        "PATH": os.pathsep.join([f"{environment.path}/bin", *record["bin_dirs"], variables.get("PATH", os.defpath)]),
-        "VIRTUAL_ENV": environment.path,
-        "HF_ENV_NAME": environment.name,
-        "HF_ENV_OWNER": environment.user,
+def deactivated(variables: Mapping[str, str]) -> dict[str, str]:
+    """`variables` as they were before an environment was activated."""
+    result = dict(variables)
+    undo = json.loads(result.pop(_UNDO_VARIABLE, None) or '{"values": {}, "folders": {}}')
+    for name, added in undo["folders"].items():
+        folders = result.pop(name, "").split(os.pathsep)
+        for folder in added:
+            with contextlib.suppress(ValueError):
+                folders.remove(folder)
+        if any(folders):
+            result[name] = os.pathsep.join(folders)
+    return {name: value for name, value in (result | undo["values"]).items() if value is not None}
+
+
+def activated(environment: Environment, variables: Mapping[str, str], packages: Sequence[str] = ()) -> dict[str, str]:
+    """`variables` as they are with the environment active, in place of any other."""
+    record, before = _record(environment.path), {"PATH": os.defpath} | deactivated(variables)
+    names = {"VIRTUAL_ENV": environment.path, "HF_ENV_NAME": environment.name, "HF_ENV_OWNER": environment.user}
+    values = record["variables"] | names
+    folders = {"PATH": [f"{environment.path}/bin", *record["bin_dirs"]], "PYTHONPATH": list(packages)}
+    for name, added in folders.items():
+        added += filter(None, values.pop(name, "").split(os.pathsep))
+    undo = {"values": {name: before.get(name) for name in values}, "folders": folders}
+    paths = {
+        name: os.pathsep.join(filter(None, [*added, before.get(name)])) for name, added in folders.items() if added
     }
+    return before | values | paths | {_UNDO_VARIABLE: json.dumps(undo)}
+
+
+def replace_variables(variables: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
 
 
 def set_env(haienv_name: str | int, user: str | None = None) -> None:
@@ -182,9 +209,6 @@ def set_env(haienv_name: str | int, user: str | None = None) -> None:
             f"{environment.name!r} is for Python {environment.py}, and this is {_this_python()}. "
             f"Run {environment.path}/bin/python instead."
         )
-    for name, earlier in _replaced.items():
-        os.environ.pop(name, None)
-        os.environ.update({} if earlier is None else {name: earlier})
     others = sys.path[:] = [path for path in sys.path if path not in _added_paths]
     site.addsitedir(os.path.join(environment.path, _record(environment.path)["packages"]))
     _added_paths[:] = [path for path in sys.path if path not in others]
@@ -192,8 +216,4 @@ def set_env(haienv_name: str | int, user: str | None = None) -> None:
     place = next((i for i, path in enumerate(others) if path.endswith(("site-packages", "dist-packages"))), len(others))
     sys.path[:] = [*others[:place], *_added_paths, *others[place:]]
     importlib.invalidate_caches()
-    variables = activated(environment, os.environ)
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*_added_paths, variables.get("PYTHONPATH")]))
-    _replaced.clear()
-    _replaced.update({name: os.environ.get(name) for name, value in variables.items() if os.environ.get(name) != value})
-    os.environ.update(variables)
+    replace_variables(activated(environment, os.environ, _added_paths))

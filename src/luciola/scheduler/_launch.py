@@ -60,11 +60,11 @@ def rendezvous(rank: int, nodes: int, host: str, port: int) -> dict[str, str]:
     return ranks | sizes | {"MASTER_IP": host, "MASTER_ADDR": host, "MASTER_PORT": str(port)}
 
 
-def rehearsal(suspend_seconds: float = -1, life_state: int = 0) -> dict[str, str]:
+def rehearsal(suspend_seconds: float = -1, life_state: int = 0, port: int = 0) -> dict[str, str]:
     """The variables for running a job's program here and now."""
     return {
         **inheritable(),
-        **rendezvous(0, 1, "127.0.0.1", free_port(preferred=29510)),
+        **rendezvous(0, 1, "127.0.0.1", port or free_port(preferred=29510)),
         "LUCIOLA_HOME": str(home()),
         "HFAI_SIMULATE": "1",
         "SIMULATE_SUSPEND": str(suspend_seconds),
@@ -90,7 +90,12 @@ def with_this_python(variables: Mapping[str, str]) -> dict[str, str]:
 
 def interpreter(spec: Spec, variables: Mapping[str, str]) -> tuple[str, dict[str, str]]:
     """The job's Python, and its variables with that Python's environment active."""
-    if not (wanted := spec["options"]["py_venv"]):
+    return python_of(spec["options"]["py_venv"], variables)
+
+
+def python_of(wanted: str | None, variables: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """`wanted` is an environment's `NAME` or `NAME[OWNER]`."""
+    if not wanted:
         return sys.executable, with_this_python(variables)
     name, _, owner = wanted.removesuffix("]").partition("[")
     try:
