@@ -6,7 +6,7 @@ import torch
 from luciola import debug
 
 
-def record(folder, model, step, tag="run", optimizer=None, hook=None, **switch):
+def record(folder, model, step, /, tag="run", optimizer=None, hook=None, **switch):
     """Dump one step, and return the path of its index."""
     folder.mkdir(exist_ok=True)
     debug.set_dump_path(folder, tag)

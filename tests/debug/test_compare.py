@@ -285,3 +285,56 @@ def test_the_log_of_a_comparison_can_be_switched_off(tmp_path, capsys):
     debug.compare(given, tmp_path, auto_analyze=False, suffix="again")
     assert capsys.readouterr().out.startswith("Compared 25 tensors into")
     assert quiet == ""
+
+
+def test_an_error_is_never_taken_for_a_difference(tmp_path, runs, monkeypatch):
+    result = run("compare", *runs, "--html", ".")
+    assert (result.exit_code, "is a folder" in result.output) == (2, True)
+    monkeypatch.setattr(Diagnosis, "conclude", lambda _: bytearray(1 << 60))
+    result = run("compare", *runs)
+    assert (result.exit_code, "MemoryError" in result.output) == (2, True)
+
+
+def test_show_says_when_nothing_matches(runs):
+    assert "No record's name starts with 'linear'" in run("show", runs[0], "linear").stderr
+    assert not run("show", runs[0], "Functional_linear").stderr
+
+
+def test_ptdbgs_files_mixed_up(tmp_path):
+    name = "Torch_relu_0_forward_output"
+    ours, theirs = ptdbg_dump(tmp_path / "npu", {name: RAMP * 2}), ptdbg_dump(tmp_path / "bench", {name: RAMP})
+    with pytest.raises(debug.DumpError, match="tensors of both runs"):
+        debug.compare({**paths(ours, theirs), "npu_dump_data_dir": tmp_path / "bench/dump"}, tmp_path)
+    np.save(tmp_path / f"npu/dump/{name}.npy", RAMP)
+    with pytest.raises(debug.DumpError, match=r"output\.npy has the maximum 8, and its index says 16"):
+        debug.compare_dumps(theirs, ours)
+
+
+def test_a_step_left_from_an_older_run(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    for tag, step in ("a", 0), ("a", 1), ("b", 0), ("b", 1):
+        record(tmp_path, model, lambda model: model(torch.ones(4)).sum(), tag, step=step)
+    assert debug.compare_dumps(tmp_path / "a_v2.0", tmp_path / "b_v2.0").ok
+    record(tmp_path, model, lambda model: model(torch.ones(4)).sum(), "b", step=0)
+    with pytest.raises(debug.DumpError, match=r"b_v2\.0/step1/rank0/dump\.pkl is left from an older run"):
+        debug.compare_dumps(tmp_path / "a_v2.0", tmp_path / "b_v2.0")
+
+
+def compared(tmp_path, reference, candidate, **switch):
+    first, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    dumps = (
+        record(tmp_path, torch.nn.Sequential(first, last), lambda model: model(x).square().mean(), tag, **switch)
+        for tag, last in (("a", reference), ("b", candidate))
+    )
+    return debug.compare_dumps(*dumps)
+
+
+def test_listing_scalars_changes_no_diagnosis(tmp_path):
+    assert compared(tmp_path, torch.nn.Softmax(1), torch.nn.Softmax(-1), filter_switch="OFF").ok
+    report = compared(tmp_path, torch.nn.LeakyReLU(0.01), torch.nn.LeakyReLU(0.02), filter_switch="OFF")
+    assert "negative_slope is 0.02 where the reference has 0.01" in report.culprit.reason
+
+
+def test_backward_alone_cannot_tell_where_a_difference_began(tmp_path):
+    report = compared(tmp_path, torch.nn.LeakyReLU(0.01), torch.nn.LeakyReLU(0.5), dump_mode="backward")
+    assert "may have begun there" in str(report)

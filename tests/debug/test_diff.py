@@ -290,3 +290,23 @@ def test_bad_arguments(net, step):
         debug.diff(net, net, step, optimizer=torch.optim.SGD(net.parameters()))
     with pytest.raises(ValueError, match="lazy"):
         debug.diff(net, nn.LazyLinear(3), step)
+    with pytest.raises(TypeError, match="optimizer must be a function"):
+        debug.diff(net, net, step, optimizer=torch.optim.SGD)
+
+
+def test_a_step_that_runs_backward_is_told_so(net, step):
+    def train(model):
+        (loss := step(model)).backward()
+        return loss
+
+    with pytest.raises(ValueError, match="diff runs backward itself"):
+        debug.diff(net, net, train)
+
+
+@pytest.mark.parametrize(("activation", "is_ok"), [(nn.Tanh, True), (nn.Sigmoid, False)])
+def test_a_scripted_model_is_judged_by_its_results(activation, is_ok):
+    reference, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(4, 8)
+    scripted = torch.jit.script(nn.Sequential(reference[0], activation(), reference[2]))
+    for pair in (reference, scripted), (scripted, reference):
+        report = debug.diff(*pair, lambda model: model(x).square().mean())
+        assert (report.ok, report.culprit is None) == (is_ok, is_ok), report

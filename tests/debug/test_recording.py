@@ -378,3 +378,51 @@ def test_bad_paths(tmp_path):
         debug.set_dump_path(tmp_path, "../up")
     with pytest.raises(debug.DumpError, match=r"dump\.json sets dump_mode"):
         debug.register_hook(Small(), debug.acc_cmp_dump, **acl(tmp_path, dump_mode="some"))
+
+
+@pytest.mark.parametrize(
+    ("switch", "unmatched"),
+    [
+        ({"mode": "list", "scope": ["Functional_linear_0", "Functional_linaer"]}, "'Functional_linaer'"),
+        ({"mode": "api_list", "api_list": ["Linear", "rellu"]}, "'rellu'"),
+        ({"mode": "range", "scope": ["Functional_linear_1", "Functional_linear_0_f"]}, "'Functional_linear_0_f'"),
+    ],
+)
+def test_a_name_that_matched_no_call_is_pointed_out(tmp_path, switch, unmatched):
+    with pytest.warns(RuntimeWarning, match=f"No dumped call matched {unmatched}\\."):
+        record(tmp_path, Small(), loss, **switch)
+
+
+def test_settings_without_effect_are_pointed_out(tmp_path):
+    debug.set_dump_path(tmp_path)
+    with pytest.warns(RuntimeWarning, match="overflow_nums has no effect"):
+        debug.register_hook(Small(), debug.acc_cmp_dump, overflow_nums=3)
+    with pytest.warns(RuntimeWarning, match="nothing is checked"):
+        debug.set_overflow_check_switch("ON")
+    debug.set_dump_switch("ON")
+    with pytest.warns(RuntimeWarning, match="ends the dump"):
+        debug.set_dump_path(tmp_path, "next")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"dump": {"dump_path": "ops",}}', "is not JSON"),
+        ('{"dump_path": "ops"}', "names no folder"),
+        ('{"dump": {"dump_path": null}}', "names no folder"),
+        ('{"dump": {"dump_path": ""}}', "names no folder"),
+        ('{"dump": {"dump_path": "ops"}, "dump_mode": "all"}', "dump_mode outside"),
+    ],
+)
+def test_a_bad_dump_config(tmp_path, text, words):
+    (config := tmp_path / "dump.json").write_text(text)
+    with pytest.raises(debug.DumpError, match=words):
+        debug.register_hook(Small(), debug.acc_cmp_dump, dump_mode="acl", dump_config=config)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    debug.set_dump_path("~")
+    record(tmp_path, Small(), loss, hook=acl(tmp_path, dump_path=" ~/ops "), mode="acl", scope=["Functional_linear_0"])
+    assert "addmm" in dict(operators(tmp_path))

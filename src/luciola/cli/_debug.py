@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ import typer
 
 from luciola import debug
 from luciola._messages import printable
-from luciola.cli._output import AsJson, fail, print_json
+from luciola.cli._output import AsJson, fail, print_json, warn
 
 app = typer.Typer(no_args_is_help=True, help="Compare and inspect the dumps of luciola.debug and ptdbg.")
 _DIFFERS, _ERROR = 1, 2
@@ -24,6 +25,11 @@ def _errors() -> Iterator[None]:
         yield
     except debug.DumpError as error:
         fail(error, _ERROR)
+    except BrokenPipeError:
+        raise
+    except Exception:  # Python's own status would say that the runs differ
+        traceback.print_exc()
+        raise typer.Exit(_ERROR) from None
 
 
 @app.command()
@@ -60,6 +66,8 @@ def show(
 
     with _errors():
         indexes = [index for _, index in sorted(find_indexes(dump).items())]
+        if not any(True for index in indexes for _ in entries_with(index, prefix)):
+            warn(f"No record's name starts with {prefix!r}." if prefix else "The dump has no records.")
         if as_json:
             print_json([_described(index, *entry) for index in indexes for entry in entries_with(index, prefix)])
             return

@@ -18,6 +18,8 @@ def cannot_write(path: object, error: OSError) -> DumpError:
 @contextlib.contextmanager
 def written_whole(path: Path) -> Iterator[IO[str]]:
     """A text file that appears at `path` only once it is complete."""
+    if path.is_dir():
+        raise DumpError(f"{path} is a folder. Give the name of a file to write.")
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:

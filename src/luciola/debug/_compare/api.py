@@ -46,6 +46,8 @@ def compare(
         raise ValueError(f"input_param has no key {unknown.pop()!r}; it takes {', '.join(_PATH_KEYS)}")
     index, their_index, tensors, their_tensors = (Path(paths[key]) for key in _PATH_KEYS)
     dumps = Dump(index, tensors), Dump(their_index, their_tensors)
+    if tensors.resolve() == their_tensors.resolve() and not index.samefile(their_index):
+        raise DumpError(f"{tensors} is given as the tensors of both runs. Give each the folder beside its own index.")
     is_verbose = bool(paths.get("is_print_compare_log", True))
     _write_results(dumps, _folder(output_path), is_verbose, stack_mode, auto_analyze, suffix, fuzzy_match)
 
@@ -125,7 +127,23 @@ def _pairs(candidate: Path, reference: Path) -> dict[tuple[int, int], tuple[Dump
     for key in sorted(ours.keys() ^ theirs.keys()):
         has, lacks = (candidate, reference) if key in ours else (reference, candidate)
         raise DumpError(f"{has} has {_label(key) or 'a single dump'}, and {lacks} does not. Compare like with like.")
-    return {key: (Dump(ours[key]), Dump(theirs[key])) for key in sorted(ours)}
+    pairs = {key: (Dump(ours[key]), Dump(theirs[key])) for key in sorted(ours)}
+    for side in 0, 1:
+        _refuse_stale_steps({key: dumps[side] for key, dumps in pairs.items()})
+    return pairs
+
+
+def _refuse_stale_steps(dumps: dict[tuple[int, int], Dump]) -> None:
+    """A rerun that stops sooner leaves the later steps of the run before."""
+    latest: dict[int, float] = {}
+    for (_, rank), dump in dumps.items():
+        if (started := dump.started()) is not None:
+            if started < latest.get(rank, started):
+                raise DumpError(
+                    f"{dump.files.index} is left from an older run than the steps before it. "
+                    "Remove its folder, or compare one step's folders at a time."
+                )
+            latest[rank] = started
 
 
 def _write_results(

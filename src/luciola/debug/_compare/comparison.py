@@ -58,6 +58,7 @@ class Comparison:
                 measured = self._measure(call, partner)
                 diagnosis.judge(position, call, partner, measured)
                 self._counts["compared"] += len(measured)
+                self._counts[call.phase] += len(measured)
                 self._counts["estimated"] += sum(not item.is_exact for item in measured)
                 self._counts["trailing candidate"] = self._counts["trailing reference"] = 0
             if call is not None:
@@ -132,6 +133,8 @@ class Comparison:
                 notes.append(
                     f"The last {trailing:,} calls of the {side} have no partner, and nothing vouches for them."
                 )
+        if self.finding is not None and not counts["forward"]:
+            notes.append("No forward call was compared, so the difference may have begun there. Record forward too.")
         if counts["estimated"]:
             notes.append(f"{counts['estimated']:,} tensors were compared by their statistics, which can hide a fault.")
         return Report(is_ok, self.finding and self.finding.culprit, counts["compared"], tuple(notes), self)

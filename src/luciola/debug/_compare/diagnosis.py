@@ -105,6 +105,8 @@ class Diagnosis:
         return None
 
     def judge(self, position: int, call: Call, partner: Call, measured: list[Measured], is_loose: bool = False) -> None:
+        if "arguments" in call.facts and "arguments" in partner.facts:  # numbers are judged there, by their effect
+            measured = [item for item in measured if not item.record.is_python_number]
         inputs = [item for item in measured if item.record.is_input]
         outputs = [item for item in measured if not item.record.is_input]
         eps = max(_epsilon(call), _epsilon(partner))

@@ -41,6 +41,10 @@ class Record:
         return self.suffix.startswith("_input")
 
     @property
+    def is_python_number(self) -> bool:
+        return isinstance(self.shape, str)
+
+    @property
     def path(self) -> str:
         return self.suffix.removeprefix("_input").removeprefix("_output")
 
@@ -81,7 +85,15 @@ class Record:
             raise DumpError(f"{self.file} is truncated, or no .npy file of numbers ({error}).") from error
         if shape != self.dimensions:
             raise DumpError(f"{self.file} has shape {list(shape)}, and its index says {self.shape}. {_MIXED}")
+        if not self.facts and array.size and dtype.kind == "f":
+            self._verify_extremes(float(array.max()), float(array.min()))
         return array
+
+    def _verify_extremes(self, high: float, low: float) -> None:
+        """ptdbg's index has no norm. Its figures may have been rounded to the tensor's dtype."""
+        for word, actual, listed in zip(("maximum", "minimum"), (high, low), self.statistics, strict=False):
+            if isinstance(listed, float) and abs(actual - listed) > 0.01 * max(high, -low) + 1e-30:
+                raise DumpError(f"{self.file} has the {word} {actual:.6g}, and its index says {listed:.6g}. {_MIXED}")
 
     def verify(self, norm: float) -> None:
         """Our own dumps list each tensor's norm, which a file from another run or call does not have."""
@@ -206,6 +218,12 @@ class Dump:
                 else:
                     call.stack = entry
             yield call
+
+    def started(self) -> float | None:
+        """When the hook that wrote it was registered, if that is known."""
+        _, header = next(_lines(self.files.calls), (0, None)) if self.is_ours else (0, None)
+        started = header.get("started") if isinstance(header, dict) else None
+        return started if isinstance(started, float) else None
 
     def outline(self) -> Iterator[Call]:
         """Our own list of calls, without their records."""

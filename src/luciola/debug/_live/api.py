@@ -4,6 +4,7 @@ import collections
 import math
 
 from torch import nn
+from torch.optim import Optimizer
 
 from luciola.debug._distance import Distance
 from luciola.debug._live.blame import blame, blame_amplifier, blame_non_finite
@@ -59,7 +60,8 @@ def _check(reference: object, candidate: object, step: object, optimizer: object
             raise ValueError(f"the {role} has lazy parameters; run it once first")
     if not callable(step):
         raise TypeError(f"step must be a function that takes a model and returns the loss, not {type(step).__name__}")
-    if optimizer is not None and not callable(optimizer):
+    is_class = isinstance(optimizer, type) and issubclass(optimizer, Optimizer)
+    if optimizer is not None and (is_class or not callable(optimizer)):
         raise TypeError("optimizer must be a function, such as `lambda model: torch.optim.Adam(model.parameters())`")
 
 

@@ -34,6 +34,7 @@ def _pair_names(reference: nn.Module, candidate: nn.Module) -> dict[str, str]:
 
     options = ((theirs, ours) for theirs in roots(reference) for ours in roots(candidate))
     theirs, ours = max(options, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
+    their_modules, our_modules = (dict(model.named_modules()) for model in (reference, candidate))
     pairs: dict[str, str] = {}
     for relative, name in theirs.items():
         parent, _, last = relative.rpartition(".")
@@ -41,7 +42,7 @@ def _pair_names(reference: nn.Module, candidate: nn.Module) -> dict[str, str]:
             continue
         # An inserted layer shifts the numbers of all that follow.
         if last.isdecimal():
-            containers = reference.get_submodule(theirs[parent]), candidate.get_submodule(ours[parent])
+            containers = their_modules[theirs[parent]], our_modules[ours[parent]]
             if len(containers[0]._modules) != len(containers[1]._modules):
                 continue
         pairs[name] = ours[relative]

@@ -42,6 +42,18 @@ def _eagerly() -> contextlib.AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
+def _backward(loss: Tensor) -> None:
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        if "a second time" not in str(error):
+            raise
+        raise ValueError(
+            "the loss's graph was already used up by a backward pass. diff runs backward itself, so step must not, "
+            "and tensors that step takes from outside must be detached"
+        ) from error
+
+
 class Runner:
     def __init__(self, model: nn.Module, step: Step, optimizer: MakeOptimizer | None, seed: int) -> None:
         self.model, self._step, self._optimizer, self._seed = model, step, optimizer, seed
@@ -61,7 +73,7 @@ class Runner:
             trace.take_loss(loss)
             with conditions:
                 if loss.requires_grad:
-                    loss.backward()
+                    _backward(loss)
                 if optimizer is not None:
                     with trace:
                         optimizer.step()

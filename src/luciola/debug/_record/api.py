@@ -67,15 +67,17 @@ def set_dump_path(fpath: PathLike | None = None, dump_tag: str = "ptdbg_dump") -
         raise ValueError("set_dump_path needs the folder to write to")
     if not isinstance(dump_tag, str) or not dump_tag.isprintable() or not dump_tag or {"/", "\\"} & set(dump_tag):
         raise ValueError(f"dump_tag is {dump_tag!r}; give a plain name without slashes")
-    folder, index_name = Path(fpath).absolute(), "dump.pkl"
+    folder, index_name = Path(fpath).expanduser().absolute(), "dump.pkl"
     if folder.suffix == ".pkl" and not folder.is_dir():
         folder, index_name = folder.parent, folder.name
     if not folder.is_dir():
         raise DumpError(f"{folder} is not a folder. Create it first.")
     _settings.run_folder, _settings.index_name = folder / f"{dump_tag}_v{_INTERFACE_VERSION}", index_name
-    _settings.selection = None
+    was_on, _settings.selection = _settings.selection is not None, None
     if (dump := _dump()) is not None:
         dump.close()
+        if was_on:
+            warnings.warn("set_dump_path ends the dump; set_dump_switch('ON') starts the next", RuntimeWarning, 2)
 
 
 def register_hook(
@@ -103,6 +105,8 @@ def register_hook(
     if hook is not acc_cmp_dump and hook is not overflow_check:
         raise ValueError(f"hook is {hook!r}; give acc_cmp_dump or overflow_check")
     _require_count("overflow_nums", overflow_nums, 1)
+    if overflow_nums != 1 and hook is acc_cmp_dump:
+        warnings.warn("overflow_nums has no effect with acc_cmp_dump; register overflow_check", RuntimeWarning, 2)
     if rank is not None:
         _require_count("rank", rank, 0)
     _require_choice("dump_mode", dump_mode, ("api", "acl"))
@@ -199,6 +203,8 @@ def set_overflow_check_switch(switch: str, filter_switch: str = "ON") -> None:
     """Pause ("OFF") or resume ("ON") the overflow check, which starts out on."""
     _require_choice("switch", switch, ("ON", "OFF"))
     _require_choice("filter_switch", filter_switch, ("ON", "OFF"))
+    if switch == "ON" and _dump() is not None:
+        warnings.warn("nothing is checked until register_hook(model, overflow_check)", RuntimeWarning, stacklevel=2)
     _settings.checks_overflow, _settings.filters_overflow = switch == "ON", filter_switch == "ON"
 
 

@@ -19,6 +19,7 @@ from luciola.debug._errors import DumpError, cannot_write
 from luciola.debug._record.event import Event, Invocation
 
 _MAX_CONFIG_BYTES = 1 << 20
+_FORM = '{"dump": {"dump_path": "FOLDER"}}'
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "dump_mode": ("output", "input", "all"),
     "dump_op_switch": ("on", "off"),
@@ -35,12 +36,17 @@ class OperatorConfig:
     def read(cls, file: str | os.PathLike[str]) -> "OperatorConfig":
         try:
             with open(file, "rb") as handle:
-                settings = json.loads(handle.read(_MAX_CONFIG_BYTES))["dump"]
-            folder = Path(settings["dump_path"])
+                content = json.loads(handle.read(_MAX_CONFIG_BYTES))
         except OSError as error:
             raise DumpError(f"Cannot read dump_config {file}: {error.strerror}.") from error
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise DumpError(f'{file} must be JSON of the form {{"dump": {{"dump_path": "..."}}}} ({error}).') from error
+        except (ValueError, RecursionError) as error:
+            raise DumpError(f"{file} is not JSON ({error}). Write it as {_FORM}.") from error
+        settings = content.get("dump") if isinstance(content, dict) else None
+        if not isinstance(settings, dict) or not isinstance(path := settings.get("dump_path"), str) or not path.strip():
+            raise DumpError(f"{file} names no folder in dump_path. Write it as {_FORM}.")
+        if stray := sorted(content.keys() - {"dump"}):
+            raise DumpError(f'{file} has {stray[0]} outside "dump". Move it inside, or remove it.')
+        folder = Path(path.strip()).expanduser().absolute()
         for key, value in settings.items():
             if key != "dump_path" and value not in _CHOICES.get(key, ()):
                 allowed = f"use one of {list(_CHOICES[key])}" if key in _CHOICES else "there is no such setting"

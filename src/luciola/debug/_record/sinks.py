@@ -33,12 +33,16 @@ class Selection:
     def chooses(self, name: str, api: str) -> bool:
         """Call it once for each call, in the order of execution."""
         if self.mode == "api_list":
-            return not self.apis.isdisjoint((api.lower(), api.lower().strip("_") if api.startswith("__") else ""))
+            return not self.apis.isdisjoint(_spellings(api))
         if self.mode in ("range", "stack") and len(self.scope) == 2:
             is_chosen = self._is_in_range or name.startswith(self.scope[0])
             self._is_in_range = is_chosen and not name.startswith(self.scope[1])
             return is_chosen
         return not self.scope or name.startswith(self.scope)
+
+
+def _spellings(api: str) -> tuple[str, ...]:
+    return (api.lower(), api.lower().strip("_")) if api.startswith("__") else (api.lower(),)
 
 
 @dataclass
@@ -55,7 +59,7 @@ class Settings:
 class _Files:
     def __init__(self, settings: Settings, rank: Callable[[], int], operators: OperatorConfig | None) -> None:
         self.operators = operators
-        self._settings, self._rank = settings, rank
+        self._settings, self._rank, self._started = settings, rank, time.time()
 
     def _folder(self, step: int | None = None) -> Path:
         run = self._settings.run_folder or (self.operators.folder if self.operators else Path.cwd())
@@ -67,6 +71,7 @@ class Dump(_Files):
         super().__init__(settings, rank, operators)
         self._writers: dict[Path, Writer] = {}
         self._writer: Writer | None = None
+        self._has_matched: dict[str, bool] = {}  # for each entry of a scope or an api_list
 
     @property
     def is_on(self) -> bool:
@@ -87,8 +92,10 @@ class Dump(_Files):
             if index not in self._writers:
                 for other in self._writers.values():
                     other.release()
-                self._writers[index] = Writer(index)
+                self._writers[index] = Writer(index, self._started)
             self._writer = self._writers[index]
+            for entry in *selection.scope, *selection.apis:
+                self._has_matched.setdefault(entry, False)
 
     def may_replay(self, stem: str) -> bool:
         selection = self._settings.selection
@@ -100,7 +107,11 @@ class Dump(_Files):
         selection = self._settings.selection
         if selection is None or self._writer is None:
             return
-        is_chosen = selection.chooses(event.name, event.api) and event.phase in selection.phases
+        is_chosen = selection.chooses(event.name, event.api)
+        if is_chosen and self._has_matched:
+            named = *filter(event.name.startswith, selection.scope), *selection.apis.intersection(_spellings(event.api))
+            self._has_matched.update(dict.fromkeys(named, True))
+        is_chosen = is_chosen and event.phase in selection.phases
         if is_chosen:
             self._writer.write(event, selection.contents)
         if invocation is None or self.operators is None:
@@ -111,6 +122,7 @@ class Dump(_Files):
             record_operators(self.operators, self._rank(), event, invocation)
         if is_from_file and event.phase == "forward":
             record_operators(self.operators, self._rank(), event, invocation, selection.gradients[0])
+            self._has_matched[selection.scope[0]] = True
 
     def forget(self, written: list[Tensor] | None) -> None:
         if self._writer is not None:
@@ -121,6 +133,13 @@ class Dump(_Files):
         for writer in writers.values():
             writer.pause()
             writer.release()
+        # Not at each OFF, since the call may come in a later step.
+        entries, self._has_matched = self._has_matched, {}
+        if unmatched := sorted(entry for entry, has_matched in entries.items() if not has_matched):
+            message = (
+                f"No dumped call matched {', '.join(map(repr, unmatched))}. A dump in mode 'stack' lists the names."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _has_overflowed(tensor: Tensor) -> bool:
@@ -156,7 +175,7 @@ class OverflowCheck(_Files):
                 return
         self._hits += 1
         index = self._folder() / f"Overflow_info_{time.strftime('%Y%m%d_%H%M%S', time.gmtime())}_{self._hits}.pkl"
-        writer = Writer(index, _OVERFLOW_FLAG)
+        writer = Writer(index, self._started, _OVERFLOW_FLAG)
         try:
             writer.write(event, Contents(stack=True, is_filtered=self._settings.filters_overflow), stack_first=True)
             writer.pause()

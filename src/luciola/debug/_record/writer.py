@@ -125,7 +125,7 @@ def _remove_ours(files: Files) -> None:
 
 
 class Writer:
-    def __init__(self, index: Path, flag: int = 0) -> None:
+    def __init__(self, index: Path, started: float, flag: int = 0) -> None:
         self._files, self._flag = Files.of(index), flag
         self._known: collections.OrderedDict[int, _Known] = collections.OrderedDict()
         self._numbers = self._bytes = 0
@@ -135,7 +135,8 @@ class Writer:
             self._files.tensors.mkdir(parents=True, exist_ok=True)
             _remove_ours(self._files)
             self._open("xb")
-            self._append(self._calls, [{"format": FORMAT, "version": VERSION, "torch": str(torch.__version__)}])
+            header = {"format": FORMAT, "version": VERSION, "torch": str(torch.__version__), "started": started}
+            self._append(self._calls, [header])
         except OSError as error:
             self._handles.close()
             raise cannot_write(error.filename or index, error) from error
