@@ -90,3 +90,9 @@ for command in "convert ISC2021 [raw]", "list", "info ISC2021 --sheet a.png", "v
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_a_link_that_leads_back_counts_nothing_twice(run, tmp_path):
+    dump([b"a", b"b"], tmp_path / "shards", 2)
+    (tmp_path / "shards/again").symlink_to(".")
+    assert run("verify", "shards", "--json") == {"files": 2, "records": 2, "problems": []}

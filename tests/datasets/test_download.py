@@ -2,6 +2,7 @@ import dataclasses
 import hashlib
 import http.server
 import io
+import json
 import tarfile
 import threading
 import zipfile
@@ -9,7 +10,7 @@ import zipfile
 import pytest
 
 from luciola import datasets
-from luciola.datasets._catalog import CATALOG, Source
+from luciola.datasets._catalog import CATALOG, CLUE_TASKS, Source
 from luciola.datasets._errors import DataError
 from luciola.datasets._fetch import extract, fetch
 
@@ -102,6 +103,25 @@ def test_one_part_from_a_mirror(server, root):
     assert datasets.download("LTSF", data_name="ETTm2", mirror=server.url) == {root / "LTSF/ETTm2.csv": 1}
     with pytest.raises(ConnectionError, match=rf"{server.url}/arxiv\.zip"):
         datasets.download("OGB", data_name="ogbn-arxiv", mirror=server.url)
+
+
+def test_archives_with_the_same_file_names_stay_apart(server):
+    for task in CLUE_TASKS:  # the publisher's cmnli alone has a folder of its own
+        folder, row = "cmnli_public/" * (task == "cmnli"), json.dumps({"sentence": "a", "label": task})
+        server.files[f"{task}_public.zip"] = zipped({f"{folder}{split}.json": row for split in ("train", "dev")})
+    for part in "afqmc", "tnews", None, "afqmc":
+        datasets.download("CLUEForCLS", data_name=part, mirror=server.url, workers=1, verbose=False)
+    assert [datasets.CLUEForCLS(task).classes for task in CLUE_TASKS] == [[task] for task in CLUE_TASKS]
+
+
+def test_an_archive_that_was_deleted_is_unpacked_again(server, tmp_path):
+    server.files["a.zip"] = zipped({"inner.zip": zipped({"b": "text"})})
+    for _ in range(2):
+        fetch(f"{server.url}/a.zip", tmp_path / "a.zip", None, False)
+        extract(tmp_path / "a.zip", False)
+        assert (tmp_path / "b").read_text() == "text"
+        for path in tmp_path.glob("[!.]*"):
+            path.unlink()
 
 
 @pytest.mark.parametrize(("name", "part"), [("ImageNet", None), ("NuScenes", None), ("LTSF", "traffic")])

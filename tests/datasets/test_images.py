@@ -75,6 +75,22 @@ def test_imagenet_from_the_publishers_archives(raw, load, labels):
     assert shades(load(datasets.ImageNet1K("val"))) == [(20, 0), (10, 1)]
 
 
+def test_imagenets_class_numbers_never_shift_unseen(raw):
+    raw.image("val/n02/a.JPEG", 1)
+    raw.convert("ImageNet")
+    shutil.rmtree(raw.path / "val")
+    raw.image("train/n02/a.JPEG", 1)
+    (raw.path / "train/n01").mkdir()
+    with pytest.raises(DataError, match="n01 has no images"):
+        raw.convert("ImageNet")
+    raw.image("train/n01/a.JPEG", 1)
+    with pytest.raises(DataError, match=r"val\.ffr numbers other classes"):
+        raw.convert("ImageNet")
+    raw.image("val/n02/a.JPEG", 1)
+    raw.convert("ImageNet")
+    assert datasets.ImageNet("val")[[0]][0][1] == 1
+
+
 def test_imagenet21k_has_no_split(raw, load):
     for n in 1, 2:
         pack(raw.path / f"n0{n}.tar", raw.image(f"{n}.JPEG", n))
@@ -122,7 +138,7 @@ def put_coco(raw, ids):
     images = [{"id": n, "file_name": f"{n}.jpg"} for n in ids]
     fields = {"captions": "caption", "instances": "bbox", "person_keypoints": "keypoints", "panoptic": "segments_info"}
     for kind, field in fields.items():
-        items = [{"id": n, "image_id": n, "category_id": 1, "file_name": f"{n}.png", field: [n]} for n in ids]
+        items = [{"id": n, "image_id": n, "category_id": 1, "file_name": f"{n}.png", field: [n] * 4} for n in ids]
         raw.put(f"annotations/{kind}_train2017.json", json.dumps({"images": images, "annotations": items}))
     for n in ids:
         raw.image(f"train2017/{n}.jpg", n % 200)
@@ -144,7 +160,7 @@ def test_coco(raw, root, load):
         (10, 11, 10),
     ]
     reader = pickle.loads(pickle.dumps(CocoReader("train")))
-    assert (shade(reader.read_imgs([1])[0]), reader.ids, reader.read_anno(1)[0]["bbox"]) == (9, [3, 9, 10], [9])
+    assert (shade(reader.read_imgs([1])[0]), reader.ids, reader.read_anno(1)[0]["bbox"]) == (9, [3, 9, 10], [9] * 4)
 
     put_coco(raw, [4])
     with pytest.raises(DataError, match="other images"):
@@ -157,7 +173,10 @@ def test_coco(raw, root, load):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"bbox": [3]', '"bbox": [null]', "bbox value that is not a number"),
+        ('"bbox": [3', '"bbox": [null', "bbox value that is not a number"),
+        ('"bbox": [3, ', '"bbox": [', "x, y, width and height"),
+        ('"bbox": [3, 3, 3, 3]', '"bbox": 3', "bbox value that is not a number"),
+        ('{"images"', '{"categories": [{"id": 2}], "images"', "category 1, which is not listed"),
         ('"category_id": 1', '"category_id": null', "has no category_id"),
         ('"image_id": 3', '"image_id": 4', "image 4, which is not listed"),
         ("3.jpg", "4.jpg", "0 images named 4.jpg"),
@@ -203,6 +222,15 @@ def test_isc2021(raw, root, load):
         datasets.ISC2021("val")
 
 
+def test_a_quotation_mark_in_a_caption_swallows_no_rows(raw, load):
+    raw.image("0.jpg", 1)
+    captions = ['"the best', "a dog", '"Hi" he said', '"two\nlines"', "a cat"]
+    raw.put("Train.tsv", "filepath\ttitle\n" + "".join(f"0.jpg\t{caption}\n" for caption in captions))
+    raw.convert("GoogleConceptualCaption")
+    captions[3] = "two\nlines"
+    assert load(datasets.GoogleConceptualCaption("train", lambda _, text: text)) == captions
+
+
 def test_conceptual_captions(raw, root, load):
     raw.image("images/0.jpg", 1)
     raw.image("images/1.jpg", 2)
@@ -243,6 +271,17 @@ def test_kitti(raw, load, label):
     car |= {"dimensions": [1.67, 1.87, 3.69], "location": [-16.53, 2.39, 58.49], "rotation_y": 1.57}
     assert shades(load(datasets.KITTIObject2D("train"))) == [(1, [car])]
     assert load(datasets.KITTIObject2D("test", shade)) == [2]
+
+
+def test_kitti_labels_in_another_format_are_not_taken_for_no_objects(raw):
+    raw.image("training/image_2/0.png", 1)
+    for label, message in ("0 0.5 0.5 0.1 0.1\n", "this one has 5"), ("<object>Car</object>\n", "no line in KITTI's"):
+        raw.put("training/label_2/0.txt", label)
+        with pytest.raises(DataError, match=message):
+            raw.convert("KITTIObject2D")
+    raw.put("training/label_2/0.txt", "\n")
+    raw.convert("KITTIObject2D")
+    assert datasets.KITTIObject2D("train")[[0]][0][1] == []
 
 
 @pytest.mark.parametrize("label", ["Car 0.5\n", CAR.replace("1.85", "nan"), CAR.replace(" ", ";").replace("1.85", "")])

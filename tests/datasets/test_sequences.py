@@ -47,6 +47,15 @@ def test_ljspeech_with_something_missing(raw, clip):
             raw.convert("LJSpeech")
 
 
+def test_ljspeech_with_float_samples_and_an_unlisted_clip(raw, clip):
+    soundfile.write(clip, np.append(AUDIO / 32768, [-1, 1]), 22050, subtype="FLOAT")
+    raw.put("LJSpeech-1.1/wavs/LJ001-0002.wav", clip.read_bytes())
+    raw.put("LJSpeech-1.1/metadata.csv", "LJ001-0001|a|b\n")
+    with pytest.warns(UserWarning, match="no row for 1 clip.*LJ001-0002"):
+        raw.convert("LJSpeech")
+    assert datasets.LJSpeech()[[0]][0][2].tolist() == [*AUDIO, -32768, 32767]
+
+
 def test_ljspeech_in_hfais_layout(root, load):
     dump([pickle.dumps(("a", 22050, AUDIO, *TEXTS))], root / "LJSpeech/LJSpeech.ffr", 2)
     assert load(datasets.LJSpeech(lambda name, rate, audio, *_: audio.sum())) == [-50]
@@ -93,6 +102,17 @@ def test_clue_classification(raw, root, load):
     put_task(raw, "iflytek", [{"sentence": "你"}])
     with pytest.raises(DataError, match="line 1 has no label"):
         raw.convert("CLUEForCLS", data_name="iflytek")
+
+
+def test_clue_files_as_people_save_them(raw):
+    raw.put("vocab.txt", "[PAD] \r\n[UNK] \r\n[CLS]\r\n[SEP]\r\n[MASK]\r\n好\r\n好\r\n你 \r\n  \r\n")
+    put_task(raw, "tnews", [{"sentence": "你", "label": label} for label in (10.0, "10", 9)])
+    raw.convert("CLUEForCLS")
+    dataset = datasets.CLUEForCLS("tnews")
+    assert (dataset.classes, dataset.vocab_size, dataset[[0]][0][0][:3].tolist()) == (["9", "10"], 8, [2, 7, 3])
+    raw.put("tnews_public/dev.json", "")
+    with pytest.raises(DataError, match=r"dev\.json has no labelled examples"):
+        raw.convert("CLUEForCLS")
 
 
 def test_clue_masking(raw, root, load, monkeypatch):

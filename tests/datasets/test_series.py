@@ -32,6 +32,8 @@ SAVED = {
     "tabs and US dates": table("%m/%d/%y %I:%M %p", "\t"),
     "day first": table("%d/%m/%Y %H:%M"),
     "month names": table("%d %b %Y %H:%M"),
+    "short year first": table("%y/%m/%d %H:%M"),
+    "padded quotes": table(number=lambda value: f' "{value}" '),
     "Chinese": table("%Y年%m月%d日 %H:%M"),
     "ISO": table("%Y-%m-%dT%H:%MZ"),
     "title and gaps": "Loads, by date\nDate,today\n\n" + table().replace("\n", "\n,,\n\n"),
@@ -61,6 +63,9 @@ def test_tables_as_people_save_them(raw, form):
         (table("%H:%M"), "is not a date"),
         (table(header="a,b,c"), "no header row"),
         (table(rows=0), "no rows"),
+        (table(header="date,,load"), "line 2: column 2 has no name"),
+        (",date\n0,2020-01-01\n", "no column of values"),
+        (table().replace("1002.5", '"1002.5'), "line 4: unexpected end of data"),
         (table().encode("utf-16"), "Save it as UTF-8"),
     ],
     ids=lambda value: value[:12] if len(value) < 70 else "",
@@ -72,9 +77,47 @@ def test_tables_that_cannot_be_used(raw, root, text, message):
     assert not root.exists()
 
 
+@pytest.mark.parametrize("form", ["%y/%m/%d", "%d/%m/%y", "%m/%d/%y", "%d.%m.%y"])
+def test_working_days_with_years_of_two_digits(raw, form):
+    days = np.busday_offset("2016-07-01", np.arange(400)).astype("datetime64[s]").tolist()
+    path = raw.put("a.csv", "date,OT\n" + "".join(f"{day:{form}},1\n" for day in days))
+    with pytest.warns(UserWarning, match="rows are missing"):
+        assert read_series(path)[0].tolist() == days
+
+
 def test_a_gap_in_time_is_pointed_out(raw):
     with pytest.warns(UserWarning, match="after 2016-07-01T01"):
         read_series(raw.put("a.csv", re.sub("2016-07-01 02.*\n", "", table())))
+
+
+def test_one_time_for_all_rows_is_pointed_out(raw):
+    with pytest.warns(UserWarning, match="repeated"):
+        read_series(raw.put("a.csv", table("%Y-%m-%d", rows=20)))
+
+
+@pytest.mark.parametrize(("form", "unit", "count"), [("%Y%m", "M", 30), ("%y%m%d", "D", 60), ("%d%m%y", "D", 60)])
+def test_dates_of_six_digits(raw, form, unit, count):
+    times = (np.datetime64("2001-01", unit) + np.arange(count)).astype("datetime64[s]").tolist()
+    path = raw.put("a.csv", "date,OT\n" + "".join(f"{time:{form}},1\n" for time in times))
+    assert read_series(path)[0].tolist() == times
+
+
+def test_another_table_of_the_same_name_is_not_lost(raw, root):
+    raw.put("a.csv", table())
+    raw.convert("LTSF")
+    raw.convert("LTSF")
+    raw.put("a.csv", table(rows=5))
+    with pytest.raises(DataError, match="--force"):
+        raw.convert("LTSF")
+    assert (root / "LTSF/a.csv").read_text() == table()
+    assert raw.convert("LTSF", force=True) == {root / "LTSF/a.csv": 5}
+
+
+def test_download_is_offered_only_where_it_works():
+    for name, is_offered in ("ETTh1", True), ("traffic", False):
+        with pytest.raises(FileNotFoundError) as caught:
+            datasets.LTSF(name)
+        assert ("data download" in str(caught.value)) == is_offered
 
 
 def test_ltsf(raw, load):

@@ -275,3 +275,12 @@ readers[0].read([2999])
 """
     result = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
     assert "2999.ffr: record 0 (index 2999 of the set) cannot be read" in result.stderr
+
+
+def test_dump_keeps_clear_of_other_files(tmp_path):
+    dump([b"mine"], tmp_path / "mine.ffr", 1)
+    with pytest.raises(NotADirectoryError, match="several shards need a folder"):
+        dump([b"a", b"b"], tmp_path / "mine.ffr", 2)
+    with pytest.raises(FileExistsError, match=r"mine\.ffr would be read as one of the new shards"):
+        dump([b"a", b"b"], tmp_path, 2)
+    assert [record.tobytes() for record in FileReader(tmp_path).read([0])] == [b"mine"]

@@ -127,8 +127,8 @@ CATALOG = {
 }  # fmt: skip
 
 
-def offers_download(name: str) -> bool:
-    return name == "OGB" or bool(CATALOG[name].sources)
+def offers_download(name: str, data_name: str | None = None) -> bool:
+    return name == "OGB" or any(data_name in (None, source.data_name) for source in CATALOG[name].sources)
 
 
 def canonical_name(name: str) -> str:

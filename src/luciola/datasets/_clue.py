@@ -22,7 +22,7 @@ class _Clue(_RecordDataset):
         self._folder = _locate(name, miniset, source, data_name=task)
         self._open(self._folder, None, check_data, False)
         self._tokenizer = load_tokenizer(_locate(name, miniset, VOCABULARY))
-        self.vocab_size = self._tokenizer.get_vocab_size()
+        self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1  # a token may be listed twice
 
     def _encode(self, texts: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
         ids = self._tokenizer.encode(*texts).ids

@@ -43,6 +43,7 @@ def fetch(url: str, path: Path, checksum: str | None, verbose: bool) -> None:
         if digest.hexdigest() != expected:
             partial.unlink()
             raise DataError(f"{url} has the {algorithm} {digest.hexdigest()}, not {expected}. Download it again.")
+    _receipt_of(path).unlink(missing_ok=True)  # `rm *` leaves hidden files behind
     partial.replace(path)
 
 
@@ -93,8 +94,12 @@ def extract(archive: Path, verbose: bool) -> None:
         _extract_once(inner, verbose)
 
 
+def _receipt_of(archive: Path) -> Path:
+    return archive.with_name(f".{archive.name}.unpacked")
+
+
 def _extract_once(archive: Path, verbose: bool) -> list[Path]:
-    receipt = archive.with_name(f".{archive.name}.unpacked")
+    receipt = _receipt_of(archive)
     if not receipt.exists():
         zips = []
         try:
@@ -111,6 +116,7 @@ def _extract_once(archive: Path, verbose: bool) -> list[Path]:
                     with target.open("wb") as file:
                         shutil.copyfileobj(content, file)
                     if target.suffix == ".zip":
+                        _receipt_of(target).unlink(missing_ok=True)
                         zips.append(str(parts))
         except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise DataError(f"{archive} is damaged ({error}). Delete it, then download again.") from None

@@ -38,11 +38,13 @@ def resolve(target: str) -> Path:
     return folder
 
 
-def _files(path: Path, suffix: str) -> list[Path]:
+def _files(path: Path, suffix: str, parents: tuple[Path, ...] = ()) -> list[Path]:
     if not path.is_dir():
         return [path]
-    children = members(path).values()
-    return [file for child in children if child.is_dir() or child.suffix == suffix for file in _files(child, suffix)]
+    if (real := path.resolve()) in parents:  # a link that leads back up
+        return []
+    children = [child for child in members(path).values() if child.is_dir() or child.suffix == suffix]
+    return [file for child in children for file in _files(child, suffix, (*parents, real))]
 
 
 def record_sets(path: Path) -> dict[Path, list[Path]]:

@@ -4,6 +4,8 @@ import io
 import re
 from typing import Any, ClassVar
 
+import numpy as np
+
 from luciola._extras import import_extra
 from luciola.datasets._errors import check_choice
 from luciola.datasets._records import as_image
@@ -90,8 +92,14 @@ class LJSpeech(_RecordDataset):
     def _sample(self, index: int, value: Any) -> Any:
         name, rate, audio, *texts = value
         if isinstance(audio, bytes):
-            audio = import_extra("soundfile", "audio").read(io.BytesIO(audio), dtype="int16")[0]
+            audio = _int16_samples(audio)
         return name, rate, audio, *texts
+
+
+def _int16_samples(content: bytes) -> np.ndarray:
+    # Asked for integers, libsndfile would round a file of floats to -1, 0 and 1.
+    samples = import_extra("soundfile", "audio").read(io.BytesIO(content), dtype="float32")[0]
+    return (samples * 32768).round().clip(-32768, 32767).astype(np.int16)
 
 
 class AlphafoldData(_RecordDataset):

@@ -58,7 +58,9 @@ def download(
     raw = downloads_of(name)
     with exclusive(raw):
         for source in sources:
-            path = raw / source.file_name
+            # Each part gets a folder, since CLUE's archives all have a train.json at their top.
+            path = raw / (source.data_name or "") / source.file_name
+            path.parent.mkdir(exist_ok=True)
             fetch(f"{mirror.rstrip('/')}/{path.name}" if mirror else source.url, path, source.checksum, verbose)
             if is_archive(path):
                 extract(path, verbose)

@@ -15,8 +15,14 @@ def read_series(
     """Times, values and the values' names. The column `target` comes last, or alone."""
     table = Table(path, ["date"])
     date = table.column("date")
-    # A column without a name is a margin, or the index that pandas writes.
+    # In front, a column without a name is a margin, or the index that pandas writes.
     columns = [place for place, name in enumerate(table.names) if name and place != date]
+    if nameless := [place for place, name in enumerate(table.names) if not name and any(table.names[:place])]:
+        for line, row in table.rows():
+            if filled := [place for place in nameless if row[place].strip()]:
+                raise DataError(f"{path}, line {line}: column {filled[0] + 1} has no name. Name it or remove it.")
+    if not columns:
+        raise DataError(f"{path} has no column of values beside its dates.")
     if target is not None and (not is_optional or target.lower() in map(str.lower, table.names)):
         last = table.column(target)
         columns = [place for place in columns if place != last and not is_alone] + [last]

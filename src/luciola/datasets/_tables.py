@@ -1,5 +1,6 @@
 """Tables as people save them: any common delimiter, a title above the header, empty rows, local numbers and dates."""
 
+import contextlib
 import csv
 import datetime
 import io
@@ -20,6 +21,7 @@ _IGNORED_IN_NUMBERS = str.maketrans(
     {"\u2212": "-", "\uff0e": ".", "\uff0d": "-", **dict.fromkeys(" \u00a0\u202f\u2009'\u2019")}
 )
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{2,3}})*\{mark}\d{{3}}") for mark in ".,"}
+_YEAR_AND_MONTH = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])")
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -63,21 +65,43 @@ class Table:
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, with its line number."""
-        lines = itertools.islice(io.StringIO(self._text), self._header_line, None)
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
         width = len(self.names)
+        for line, cells in self._split_rows():
+            if any(map(str.strip, cells[width:])):
+                raise DataError(
+                    f"{self.path}, line {line}: {len(cells)} cells under a header of {width}. "
+                    f"Quote the cells that contain {self._delimiter!r}."
+                )
+            if any(map(str.strip, cells)):
+                yield line, cells[:width] + [""] * (width - len(cells))
+
+    def _split_rows(self) -> Iterator[tuple[int, list[str]]]:
+        # Strictly, or a quotation mark that is never closed would swallow the rows after it.
+        lines, line = io.StringIO(self._text), self._header_line + 1
+        for _ in range(self._header_line):
+            lines.readline()
+        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        while (start := lines.tell()) < len(self._text):
+            before = reader.line_num
+            try:
+                cells, length = next(reader), reader.line_num - before
+            except csv.Error:
+                lines.seek(start)
+                cells, length = self._split_loosely(lines.readline().rstrip("\n"), line), 1
+            yield line, cells
+            line += length
+
+    def _split_loosely(self, text: str, line: int) -> list[str]:
+        unpadded = re.sub(rf'" +(?=[{self._delimiter}]|$)', '"', text)
         try:
-            for cells in reader:
-                line = self._header_line + reader.line_num
-                if any(map(str.strip, cells[width:])):
-                    raise DataError(
-                        f"{self.path}, line {line}: {len(cells)} cells under a header of {width}. "
-                        f"Quote the cells that contain {self._delimiter!r}."
-                    )
-                if any(map(str.strip, cells)):
-                    yield line, cells[:width] + [""] * (width - len(cells))
+            return next(csv.reader([unpadded], delimiter=self._delimiter, skipinitialspace=True, strict=True))
         except csv.Error as error:
-            raise DataError(f"{self.path}, line {self._header_line + reader.line_num}: {error}.") from None
+            if self._delimiter in "\t|":  # such files are often written with no quoting at all
+                return text.split(self._delimiter)
+            raise DataError(
+                f"{self.path}, line {line}: {error}. Wrap a cell that has quotation marks in a pair of them, "
+                "and double those inside."
+            ) from None
 
     def texts(self, column: int) -> list[tuple[int, str]]:
         cells = [(line, row[column].strip()) for line, row in self.rows()]
@@ -103,16 +127,27 @@ class Table:
     def times(self, column: int) -> np.ndarray:
         """A column of times in rising order. That order, and even steps, tell day/month from month/day."""
         cells = self.texts(column)
-        is_year_first = all(re.match(r"\d{4}", cell) for _, cell in cells)
+        if all(_YEAR_AND_MONTH.fullmatch(cell) for _, cell in cells):
+            cells = [(line, f"{cell}01") for line, cell in cells]
+
+        def read(**order: bool) -> np.ndarray:
+            return np.array([_parse_time(cell, self._place(line, column), **order) for line, cell in cells], "M8[s]")
+
+        is_year_first = all(re.match(r"\d{4}(?!\d\d\b)", cell) for _, cell in cells)
         is_dotted = all(re.match(r"\d\d?\.\d\d?\.", cell) for _, cell in cells)
-        readings = [
-            np.array([_parse_time(cell, day_first, self._place(line, column)) for line, cell in cells], "datetime64[s]")
-            for day_first in ([False] if is_year_first else [True] if is_dotted else [False, True])
-        ]
-        rising = [times for times in readings if (times[1:] >= times[:-1]).all()]
+        orders = [False] if is_year_first else [True] if is_dotted else [False, True]
+        readings = [read(dayfirst=is_day_first) for is_day_first in orders]
+        rising = list(filter(_is_rising, readings))
+        if not is_year_first and not any(map(has_even_steps, rising)):
+            with contextlib.suppress(DataError):  # the last resort: a year of two digits in front
+                if _is_rising(times := read(yearfirst=True)) and (not rising or has_even_steps(times)):
+                    return times
         if not rising:
             line, cell = cells[max(int((times[1:] < times[:-1]).argmax()) for times in readings) + 1]
-            raise DataError(f"{self._place(line, column)}: {cell!r} is earlier than the row before. Sort the rows.")
+            raise DataError(
+                f"{self._place(line, column)}: {cell!r} is earlier than the row before. Sort the rows or, "
+                "if the clocks went back there, write the times in UTC."
+            )
         if len(rising) == 2 and (rising[0] != rising[1]).any():
             rising = [times for times in rising if has_even_steps(times)]
             if len(rising) != 1:
@@ -161,13 +196,17 @@ def parse_number(cell: str, mark: str, place: str) -> float:
     return value
 
 
+def _is_rising(times: np.ndarray) -> bool:
+    return bool((times[1:] >= times[:-1]).all())
+
+
 def has_even_steps(times: np.ndarray) -> bool:
     """Whether the steps are equal, or differ only as the lengths of months and years do."""
     steps = np.diff(times).astype(float)
-    return not len(steps) or steps.max() <= steps.min() * 31 / 28
+    return not len(steps) or 0 < steps.max() <= steps.min() * 31 / 28
 
 
-def _parse_time(cell: str, day_first: bool, place: str) -> datetime.datetime:
+def _parse_time(cell: str, place: str, dayfirst: bool = False, yearfirst: bool = False) -> datetime.datetime:
     try:
         if re.fullmatch(r"\d{5}([.,]\d+)?", cell):  # a spreadsheet's count of days
             minutes = round(float(cell.replace(",", ".")) * 24 * 60)
@@ -175,7 +214,9 @@ def _parse_time(cell: str, day_first: bool, place: str) -> datetime.datetime:
         if re.fullmatch(r"\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d)?", cell):
             return datetime.datetime.fromisoformat(cell)
         text = re.sub("[年月]", "-", cell).replace("日", " ")
-        time = date_parser.parse(text, default=datetime.datetime.min, dayfirst=day_first, ignoretz=True)
+        time = date_parser.parse(
+            text, default=datetime.datetime.min, dayfirst=dayfirst, yearfirst=yearfirst, ignoretz=True
+        )
         if time.year > datetime.MINYEAR:
             return time
     except (ValueError, OverflowError):

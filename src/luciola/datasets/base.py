@@ -50,7 +50,7 @@ def _locate(name: str, miniset: bool, *candidates: str, data_name: str | None = 
         if path.is_file() or (path.is_dir() and any(e.name == ".pending" or e.name[0] != "." for e in path.iterdir())):
             return path
     options = (f" --data-name {data_name}" if data_name else "") + (" --miniset" if miniset else "")
-    fetch = f"`luciola data download {name}{options}` or " if offers_download(name) else ""
+    fetch = f"`luciola data download {name}{options}` or " if offers_download(name, data_name) else ""
     raise FileNotFoundError(
         f"{name} has no data at {paths[0]}. Run {fetch}`luciola data convert {name} RAW_DIR{options}`, "
         "or point HFAI_DATASETS_DIR or set_data_dir() to where it is."

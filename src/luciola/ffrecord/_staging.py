@@ -23,6 +23,10 @@ def part_name(number: int, count: int) -> str:
     return f"PART_{number:0{max(5, len(str(count - 1)))}d}{SUFFIX}"
 
 
+def is_part(name: str) -> bool:
+    return _PART.fullmatch(name) is not None
+
+
 def temporary_sibling(path: Path) -> Path:
     return path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.tmp")
 
@@ -85,7 +89,7 @@ def members(folder: Path) -> dict[str, Path]:
     """Where each entry of a folder of shards lies, by name."""
     found = {name: folder / name for name in os.listdir(folder)}
     if (names := _pending_names(folder)) is not None:
-        found = {name: path for name, path in found.items() if name in names or not _PART.fullmatch(name)}
+        found = {name: path for name, path in found.items() if name in names or not is_part(name)}
         found |= {path.name: path for path in (folder / _PENDING).iterdir()}
     return {name: found[name] for name in sorted(found) if not name.startswith(".")}
 
@@ -101,7 +105,7 @@ def _move_pending(folder: Path) -> None:
     if _pending_names(folder) is not None:
         current = members(folder)
         for name in os.listdir(folder):
-            if _PART.fullmatch(name) and name not in current:
+            if is_part(name) and name not in current:
                 (folder / name).unlink()
         for name, path in current.items():
             if path.parent != folder:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from luciola.ffrecord._errors import ArgumentError
+from luciola.ffrecord._header import SUFFIX
 from luciola.ffrecord._progress import progress
-from luciola.ffrecord._staging import StrPath, part_name, publish, temporary_sibling
+from luciola.ffrecord._staging import StrPath, is_part, part_name, publish, temporary_sibling
 from luciola.ffrecord._writer import FileWriter
 
 __all__ = ["dump"]
@@ -22,6 +23,7 @@ def dump(dataset: Any, fname: StrPath, nfiles: int, verbose: bool = False) -> No
         if nfiles == 1:
             _write(dataset, range(count), target, advance)
             return
+        _require_own_folder(target)
         size = max(1, -(-count // nfiles))
         starts = range(0, max(1, count), size)
         staging = temporary_sibling(target / "shards")
@@ -32,6 +34,13 @@ def dump(dataset: Any, fname: StrPath, nfiles: int, verbose: bool = False) -> No
             publish(staging, target)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def _require_own_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file, and several shards need a folder. Remove it or choose another.")
+    if others := [path for path in folder.glob(f"[!.]*{SUFFIX}") if path.is_file() and not is_part(path.name)]:
+        raise FileExistsError(f"{others[0]} would be read as one of the new shards. Move it or choose another folder.")
 
 
 def _write(dataset: Any, indices: range, path: Path, advance: Callable[[float], None]) -> None:

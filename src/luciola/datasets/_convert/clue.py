@@ -23,7 +23,8 @@ _COUNTED_BYTES = 8 << 20
 
 
 def load_tokenizer(path: Path) -> Any:
-    tokens = read_text(path).rstrip("\n").split("\n")
+    # Only plain blanks are stripped: BERT's Chinese vocabulary has a Unicode line separator as a token.
+    tokens = [line.strip(" \t") for line in read_text(path).rstrip(" \t\n").split("\n")]
     if tokens[0] != "[PAD]" or not set(SPECIAL_TOKENS) <= set(tokens):
         raise DataError(f"{path} is not a BERT vocabulary: it must start with [PAD] and have {SPECIAL_TOKENS[1:]}.")
     tokenizer = _word_piece({token: number for number, token in enumerate(tokens)})
@@ -87,7 +88,10 @@ def _examples(path: Path) -> list[tuple[list[str], str]]:
         if row["label"] == "-":  # CMNLI's mark for pairs on which its labellers disagreed
             undecided += 1
         else:
-            examples.append(([str(row[key]) for key in keys], str(row["label"]).strip()))
+            label = str(row["label"]).strip().removesuffix(".0")  # a data frame turns whole numbers into floats
+            examples.append(([str(row[key]) for key in keys], label))
+    if not examples:
+        raise DataError(f"{path} has no labelled examples. Download it again.")
     if undecided:
         warnings.warn(f"{path}: left out {undecided} examples whose label is '-'.", stacklevel=1)
     return examples

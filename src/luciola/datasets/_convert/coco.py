@@ -97,14 +97,20 @@ def _check_references(path: Path, kind: str, content: dict[str, Any]) -> None:
     needed: tuple[str, ...] = (_TELLING_KEYS[kind], "file_name" if kind == "panoptic" else "id")
     if kind in ("instances", "person_keypoints"):
         needed += ("category_id",)
+    categories = {item.get("id") for item in content.get("categories") or () if isinstance(item, dict)}
     for number, item in enumerate(content["annotations"]):
         if item["image_id"] not in ids:
             raise DataError(f"{path}: annotation {number} is of image {item['image_id']!r}, which is not listed.")
         if lacking := [key for key in needed if item.get(key) in (None, "")]:
             raise DataError(f"{path}: annotation {number} has no {lacking[0]}. Fill it in or remove the annotation.")
+        if "category_id" in needed and categories and item["category_id"] not in categories:
+            raise DataError(f"{path}: annotation {number} is of category {item['category_id']!r}, which is not listed.")
         for key in "bbox", "keypoints":
-            if not all(isinstance(value, int | float) and math.isfinite(value) for value in item.get(key) or ()):
+            values = item.get(key) or []
+            if not isinstance(values, list) or not all(isinstance(v, int | float) and math.isfinite(v) for v in values):
                 raise DataError(f"{path}: annotation {number} has a {key} value that is not a number. Put one in.")
+        if kind == "instances" and len(item["bbox"]) != 4:
+            raise DataError(f"{path}: annotation {number} has the bbox {item['bbox']}. Give x, y, width and height.")
     if kind == "panoptic" and (bare := ids - {item["image_id"] for item in content["annotations"]}):
         raise DataError(f"{path} has no segments for image {min(bare)}. Add them or remove the image.")
 

@@ -32,6 +32,8 @@ def convert(job: Job) -> None:
         folders = [job.raw, *subfolders(job.raw)]
         if source := next((folder / name for folder in folders for name in names if (folder / name).exists()), None):
             splits[split] = _pictures_by_class(source)
+            if split == "train" and source.is_dir():
+                _require_images(source, splits[split])
     if not splits and job.name == "ImageNet21K":  # its publisher makes no split
         splits["train"] = _pictures_by_class(job.raw)
         splits["train"].pop("", None)
@@ -50,6 +52,12 @@ def convert(job: Job) -> None:
     earlier = None if "train" in splits else note_in(job.folder / "train.ffr", "meta")
     classes = earlier["classes"] if earlier else sorted(next(iter(splits.values())))
     numbers = {name: number for number, name in enumerate(classes)}
+    stored_val = None if "val" in splits else note_in(job.folder / "val.ffr", "meta")
+    if stored_val and stored_val["classes"] != classes:
+        raise DataError(
+            f"{job.folder / 'val.ffr'} numbers other classes than the training split in {job.raw} has. "
+            "Convert both splits together, or remove that folder."
+        )
     for split, pictures in splits.items():
         if unknown := pictures.keys() - numbers.keys():
             raise DataError(f"The {split} split has the class {min(unknown)}, which the training split lacks.")
@@ -58,6 +66,12 @@ def convert(job: Job) -> None:
         )
         meta = {"classes": classes, "class_to_idx": numbers, "targets": np.array([n for _, n in items], np.int32)}
         job.write_shards(f"{split}.ffr", [picture for picture, _ in items], _read, {"meta": meta})
+
+
+def _require_images(source: Path, pictures: dict[str, list[Picture]]) -> None:
+    """Leaving a class out would shift the numbers of all after it."""
+    if empty := [folder for folder in subfolders(source) if folder.name not in pictures]:
+        raise DataError(f"The class folder {empty[0]} has no images. Unpack them there, or remove the folder.")
 
 
 def _pictures_by_class(source: Path) -> dict[str, list[Picture]]:

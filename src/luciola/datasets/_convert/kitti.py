@@ -34,12 +34,14 @@ def _labelled(paths: tuple[Path, Path]) -> bytes:
 
 def read_objects(path: Path) -> list[dict[str, Any]]:
     objects: list[dict[str, Any]] = []
+    has_title = False
     for number, line in enumerate(read_text(path).split("\n"), 1):
         cells = _cells(line)
         if not cells:
             continue
-        # A title or a header comes first, and has neither an object's type nor its numbers.
-        if not objects and cells[0].lower() not in _SPELLINGS and sum(bool(re.match(r"-?\d", c)) for c in cells) < 8:
+        # A title or a header comes first, and has neither an object's type nor as many numbers as a box.
+        if not objects and cells[0].lower() not in _SPELLINGS and sum(bool(re.match(r"-?\d", c)) for c in cells) < 4:
+            has_title = True
             continue
         place = f"{path}, line {number}"
         if len(cells) != _COLUMNS or not cells[0]:
@@ -57,6 +59,8 @@ def read_objects(path: Path) -> list[dict[str, Any]]:
                 "rotation_y": values[13],
             }
         )
+    if has_title and not objects:
+        raise DataError(f"{path} has no line in KITTI's format. For an image without objects, leave the file empty.")
     return objects
 
 

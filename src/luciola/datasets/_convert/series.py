@@ -13,4 +13,8 @@ def convert(job: Job) -> None:
     for path in tables:
         if twins := [other for other in tables if other.stem == path.stem and other != path]:
             raise DataError(f"{path} and {twins[0]} have the same name. Rename one.")
-        job.write_file(f"{path.stem}.csv", path.read_bytes(), len(read_series(path)[0]))
+        content, stored = path.read_bytes(), job.folder / f"{path.stem}.csv"
+        # People put tables there themselves, so it may be the only copy.
+        if not job.force and stored.exists() and stored.read_bytes() != content:
+            raise DataError(f"{stored} differs from {path}. Move it away, or replace it with convert's --force.")
+        job.write_file(stored.name, content, len(read_series(path)[0]))

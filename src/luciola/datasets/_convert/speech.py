@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 from pathlib import Path
 
 from luciola._extras import import_extra
@@ -19,7 +20,12 @@ def convert(job: Job) -> None:
     if table is None:
         raise job.lacks("metadata.csv and wavs")
     wavs = table.with_name("wavs")
-    rows = read_transcripts(table, {path.stem for path in wavs.glob("*.wav")})
+    clips = {path.stem for path in wavs.glob("[!.]*.wav")}
+    rows = read_transcripts(table, clips)
+    if rows and (unlisted := clips - {row[0] for row in rows}):
+        warnings.warn(
+            f"{table} has no row for {len(unlisted)} clip(s), such as {min(unlisted)}. They are left out.", stacklevel=1
+        )
     job.write_shards(
         "LJSpeech.ffr", job.sample([(wavs / f"{row[0]}.wav", *row) for row in rows]), _clip, per_shard=1000
     )
