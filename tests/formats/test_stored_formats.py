@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from luciola import autotune, checkpoint, client, datasets, debug, ffrecord
+from luciola import autotune, checkpoint, client, datasets, debug, env, ffrecord
 from luciola.ffrecord.torch import DataLoader
 from tests.checkpoint.states import assert_same
+from tests.formats import lightning_run
 from tests.formats.write_samples import write_dump
 from tests.helpers import kept_bytes
 
@@ -75,3 +76,15 @@ def test_a_queue_and_a_sweep(samples, jobs):
         ({"x": 3}, {"loss": 9}),
     ]
     assert jobs.succeeded(jobs.submit("true")).id == 3
+
+
+def test_an_environment(samples, jobs, monkeypatch):
+    monkeypatch.setenv("HAIENV_PATH", str(samples / "envs"))
+    assert [(each.name, each.extend, each.py) for each in env.get_envs()] == [("own", True, "3.11")]
+    assert "export NOTE=kept\n" in jobs.command("env", "activate", "own").stdout
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_suspended_lightning_run(samples, tmp_path):
+    resumed = lightning_run.fit(samples / "lightning", seed=1)  # which the stored random state overrides
+    assert resumed == pytest.approx(lightning_run.fit(tmp_path / "calm"))

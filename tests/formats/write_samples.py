@@ -1,10 +1,11 @@
-"""Writes a sample of each stored format into a new folder: python tests/formats/write_samples.py FOLDER
+"""Writes a sample of each stored format into a new folder: python -m tests.formats.write_samples FOLDER
 
 When a format gets a new version, add a folder beside the old ones, which are never rewritten. Copy the newest folder's
 `checkpoint` into it through `checkpoint.load` and `save`: that one was made to hold every kind of value.
 """
 
 import asyncio
+import contextlib
 import os
 import re
 import shutil
@@ -19,7 +20,9 @@ from PIL import Image
 
 import luciola
 from luciola import autotune, checkpoint, client, datasets, debug, ffrecord
+from luciola.env._registry import create_env
 from luciola.ffrecord.torch import DataLoader
+from tests.formats import lightning_run
 
 PLACE = "/home/user/project"  # stands for whichever folders the samples were written in
 
@@ -66,6 +69,20 @@ def write_home(out):
     shutil.copytree("home", out / "home", ignore=shutil.ignore_patterns("*.lock", "*.turn", "*.fifo", "wake*"))
 
 
+def write_environment(out):
+    """Only its record, since the rest is a standard virtual environment."""
+    os.environ["HAIENV_PATH"] = "envs"
+    create_env("own", variables={"NOTE": "kept"})
+    (out / "envs/own").mkdir(parents=True)
+    shutil.copy("envs/own/luciola-env.json", out / "envs/own")
+
+
+def write_lightning(out):
+    with contextlib.suppress(SystemExit):
+        lightning_run.fit("lightning", suspends_at=2)
+    shutil.copytree("lightning", out / "lightning")
+
+
 def anonymized(text):
     text = text.replace(os.getcwd(), PLACE).replace(sys.prefix, f"{PLACE}/.venv").replace(os.uname().nodename, "host")
     return text.replace(str(Path(__file__).parents[2]), PLACE)
@@ -87,5 +104,6 @@ if __name__ == "__main__":
     folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        for write in (write_records, write_training_state, write_dump, write_home, anonymize):
+        for write in (write_records, write_training_state, write_dump, write_home, write_environment, write_lightning):
             write(folder)
+        anonymize(folder)
