@@ -157,3 +157,11 @@ def test_a_refused_sweep_leaves_no_record(jobs, start, complaint):
     with pytest.raises(JobError, match=complaint):
         start(jobs.document("true"))
     assert (count(), list(jobs.home.glob("sweeps/*.json"))) == (0, [])
+
+
+def test_a_failure_names_its_log_and_a_plot_gets_its_folder(jobs, capsys):
+    config = jobs.document(REPORT + "report 0 1; exit $number")
+    failed = autotune.run(config, [{"x": 0}, {"x": 1}])[-1]
+    assert f"`luciola logs {failed['job']}`" in capsys.readouterr().err
+    autotune.show_result(config["name"], plot="new/plot.png")
+    assert Path("new/plot.png").stat().st_size > 0

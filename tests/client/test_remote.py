@@ -123,3 +123,8 @@ def test_saved_globals_come_back_and_a_foreign_file_needs_trust(work):
     assert session.main_globals["FACTOR"] == work.FACTOR == 2
     with pytest.raises(TypeError, match="one Python file"):
         GlobalSession({}, [time])
+
+
+def test_a_jobs_option_warns_in_a_local_call(work):
+    with pytest.warns(UserWarning, match="priority has no effect on this machine"):
+        assert session_of(work).apply(work.scale, (1,), priority=0) == 2

@@ -73,6 +73,8 @@ def _wait(path: Path) -> Sweep:
         counts = collections.Counter([trial.state for trial in sweep.trials] + [WAITING] * sweep.undrawn)
         if (line := ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))) != shown:
             print(f"Sweep {sweep.name!r}: {(shown := line)}", file=sys.stderr)
+    if failed := [trial.job for trial in sweep.trials if trial.state == "failed"]:
+        print(f"To see why a trial failed, run `luciola logs {failed[0]}`.", file=sys.stderr)
     return sweep
 
 

@@ -98,4 +98,5 @@ def draw(title: str, trials: list[Trial], metric: str, path: Path) -> None:
         axes.set_ylabel(metric, parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, parse_math=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)

@@ -12,6 +12,7 @@ import shlex
 import shutil
 import sys
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -179,7 +180,10 @@ class GlobalSession:
     def _start(self, func: Function, calls: Iterable[tuple[Any, Any, int | None]], **where: Any) -> list[AsyncResult]:
         if not callable(func):
             raise TypeError(f"func must be callable, not {func!r:.60}.")
-        config = dataclasses.replace(self.session_config, **{k: v for k, v in where.items() if v is not None})
+        given = {key: value for key, value in where.items() if value is not None}
+        config = dataclasses.replace(self.session_config, **given)
+        if config.local and (unused := sorted(given.keys() & {"group", "priority", "image"})):
+            warnings.warn(f"{unused[0]} has no effect on this machine. For a job, pass local=False.", stacklevel=3)
         if config.nb_auto_reload:
             self._reload_changed()
         func, results = self._current(func), []
