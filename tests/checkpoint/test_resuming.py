@@ -231,3 +231,52 @@ def test_a_fused_optimizer_resumes_in_channels_last(tmp_path):
 
     run(tmp_path / "cut", 2)
     assert_same(run(tmp_path / "cut", 3), run(tmp_path / "whole", 3))
+
+
+@pytest.mark.parametrize("routes", [[(0, 1), (1, 0)], [(0, 1), (2, 2)]], ids=["swapped", "not used again"])
+def test_ranks_that_accumulate_for_different_experts(tmp_path, routes):
+    class Experts(torch.nn.ModuleList):
+        def forward(self, x, chosen):
+            return self[chosen](x)
+
+    def run(folder, rank, stop_at=None):
+        torch.manual_seed(0)
+        experts = Experts(torch.nn.Linear(2, 2) for _ in range(3))
+        model = DistributedDataParallel(experts, find_unused_parameters=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(checkpoint.init(model, optimizer, folder)[1], 2):
+            with contextlib.nullcontext() if step else model.no_sync():
+                model(torch.ones(1, 2) + rank, routes[step][rank]).sum().backward()
+            if model.try_save(0, step + 1, force=step == stop_at):
+                return None
+        optimizer.step()
+        return model.state_dict()
+
+    def body(rank):
+        run(tmp_path / "cut", rank, 0)
+        assert_same(run(tmp_path / "cut", rank), run(tmp_path / "whole", rank))
+
+    on_ranks(body, 2)
+
+
+def test_groups_with_different_options_cannot_resume_as_one(tmp_path):
+    model, optimizer = network()
+    checkpoint.save(tmp_path, model, optimizer)
+    with pytest.raises(checkpoint.CheckpointError, match="different options"):
+        checkpoint.init(model, torch.optim.AdamW(model.parameters()), tmp_path)
+
+
+def test_a_trained_tensor_outside_the_model_is_pointed_out(tmp_path, recwarn):
+    def start(passes_it):
+        model, temperature = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.ones(3))
+        optimizer = torch.optim.SGD([*model.parameters(), temperature])
+        checkpoint.init(model, optimizer, tmp_path, extra=torch.nn.ParameterList([temperature]) if passes_it else None)
+        return model, temperature
+
+    with pytest.warns(RuntimeWarning, match=r"outside the model, the first of shape \[3\]"):
+        start(False)
+    model, temperature = start(True)
+    temperature.data.fill_(7)
+    model.try_save(0, 1, force=True)
+    assert start(True)[1].tolist() == [7, 7, 7]
+    assert not recwarn.list

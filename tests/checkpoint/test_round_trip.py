@@ -178,3 +178,10 @@ def test_the_arguments_of_load(tmp_path):
         checkpoint.load(tmp_path, mmap=True)
     with pytest.raises(ValueError, match="nthreads"):
         checkpoint.load(tmp_path, 0)
+
+
+def test_pytorchs_version_is_saved_and_its_other_classes_get_advice_that_works(tmp_path):
+    checkpoint.save(tmp_path, {}, others={"torch": torch.__version__})
+    assert_same(checkpoint.load(tmp_path)["torch"], torch.__version__)
+    with pytest.raises(TypeError, match=r"such as its state_dict\(\)\.$"):
+        checkpoint.save(tmp_path, {}, others={"best": torch.ones(2).max(0)})

@@ -157,7 +157,8 @@ class Encoder:
             data, apart = _pickles.dumps(value, _is_stored_apart)
             _pickles.loads(data, apart)
         except Exception as error:
-            advice = f"Save plain data, such as its state_dict(), or {_pickles.HOW_TO_ALLOW}"
+            can_be_allowed = not type(value).__module__.startswith("torch.")
+            advice = "Save plain data, such as its state_dict()" + f", or {_pickles.HOW_TO_ALLOW}" * can_be_allowed
             raise _refusal(f"{path}, a {type(value).__name__}", f"{error}. {advice}") from error
         node = {"tensors": [self.encode(item, f"{path}/{i}") for i, item in enumerate(apart)]}
         if len(data) <= _MAX_INLINE_BYTES:

@@ -95,11 +95,16 @@ def stored_names(groups: dict[str, Any], parameters: dict[Any, tuple[str, Tensor
 
 def for_live(stored: dict[str, Any], live: dict[str, Any], names: dict[Any, str]) -> dict[str, Any]:
     """The state dict for an optimizer whose present one is `live`."""
-    options = {
-        name: group["options"] for group in reversed(stored["param_groups"].values()) for name in group["params"]
-    }
+    homes = {name: key for key, group in reversed(stored["param_groups"].items()) for name in group["params"]}
+    options = {name: stored["param_groups"][key]["options"] for name, key in homes.items()}
     groups = []
     for group in live["param_groups"]:
+        kinds = {homes[names[number]].partition("-")[2]: names[number] for number in group["params"]}
+        if len(kinds) > 1:
+            raise CheckpointError(
+                f"The parameters {list(kinds.values())[:5]} share a group of the optimizer, but were saved in groups "
+                "with different options. Group them as they were, or resume without the optimizer."
+            )
         own = {key: group[key] for key in ("params", "param_names") if key in group}
         groups.append(options[names[group["params"][0]]] | own if group["params"] else group)
     state = {number: stored["state"][name] for number, name in names.items() if name in stored["state"]}

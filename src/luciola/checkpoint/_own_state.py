@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from luciola.checkpoint._contents import buffer_keys
+from luciola.checkpoint._manifest import checksum
 from luciola.checkpoint._optimizer import wrapper_prefix
 from luciola.checkpoint._tensors import is_distributed
 
@@ -81,6 +82,23 @@ class GradientWatch:
 
 def _gradients(optimizer: torch.optim.Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
     return ((item, item.grad) for group in optimizer.param_groups for item in group["params"] if item.grad is not None)
+
+
+def split_id(names: dict[Tensor, str]) -> str:
+    """Equal for two ranks that hold the same parameters."""
+    return checksum(ascii(sorted(names.values())).encode())
+
+
+def set_gradients(items: Iterable[Any], gradients: dict[Tensor, Tensor]) -> None:
+    # DDP averages only the parameters that it has seen used since it last did, and sees that in a backward pass alone.
+    for item in items:
+        for module in item.modules() if isinstance(item, torch.nn.Module) else ():
+            if isinstance(module, DistributedDataParallel) and module.find_unused_parameters:
+                for parameter in module.parameters():
+                    if parameter.requires_grad and parameter in gradients:
+                        parameter.backward(gradients[parameter])
+    for parameter, gradient in gradients.items():
+        parameter.grad = gradient
 
 
 def object_state(item: Any) -> Any:

@@ -24,7 +24,7 @@ _CLASSES = (
     *(collections.Counter, collections.defaultdict, collections.deque),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
     *(decimal.Decimal, fractions.Fraction, pathlib.PosixPath, pathlib.PurePosixPath),
-    *(dict, float, int, list, range, slice, torch.Size, torch.device),
+    *(dict, float, int, list, range, slice, torch.Size, torch.device, torch.torch_version.TorchVersion),
 )
 _REBUILDERS = (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_parameter)
 

@@ -14,7 +14,7 @@ from luciola.checkpoint._encode import is_mapping
 from luciola.checkpoint._errors import CheckpointError
 from luciola.checkpoint._hfai import read_hfai
 from luciola.checkpoint._optimizer import wrapper_prefix
-from luciola.checkpoint._own_state import object_state, set_object_state, set_random_state
+from luciola.checkpoint._own_state import object_state, set_gradients, set_object_state, set_random_state, split_id
 from luciola.checkpoint._reader import Reader
 from luciola.distributed._channel import Channel
 
@@ -74,9 +74,9 @@ class Target:
         for name, item in (self.objects | self.slots).items():
             if name in restored.states:
                 set_object_state(item, restored.states[name])
-        for parameter, name in self.names.items():
-            if name in restored.gradients:
-                parameter.grad = restored.gradients[name].to(parameter.device)
+        saved = restored.gradients
+        gradients = {item: saved[name].to(item.device) for item, name in self.names.items() if name in saved}
+        set_gradients(self.slots.values(), gradients)
         if restored.random is not None:
             set_random_state(restored.random)
 
@@ -121,7 +121,8 @@ def _read_optimizer(reader: Reader, tree: Any, target: Target, slot: str) -> Any
 
 def _read_gradients(reader: Reader, target: Target, own: dict[str, Any]) -> dict[str, Any]:
     """This rank's, or for a parameter that another rank had under another split, that rank's."""
-    nodes = {name: node for rank in (*reader.manifest["ranks"], own) for name, node in _pairs(rank, "gradients")}
+    others = [] if own.get("split") == split_id(target.names) else reader.manifest["ranks"]
+    nodes = {name: node for rank in (*others, own) for name, node in _pairs(rank, "gradients")}
     return {name: reader.decode(nodes[name], item, "cpu") for item, name in target.names.items() if name in nodes}
 
 

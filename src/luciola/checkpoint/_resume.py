@@ -63,10 +63,12 @@ class _TrySave:
         return action == _SAVE
 
     def _contents(self, others: dict[str, Any]) -> Contents:
+        names = parameter_names(self._slots)
         own = {
             "random": _own_state.random_state(),
             "objects": {name: _own_state.object_state(item) for name, item in self._objects.items()},
-            "gradients": self._gradients.unapplied(parameter_names(self._slots)),
+            "gradients": self._gradients.unapplied(names),
+            "split": _own_state.split_id(names),
             # Rank 0 asks too, since a state_dict may be collective.
             "buffers": {slot: _own_state.own_buffers(item) for slot, item in self._slots.items()},
         }
@@ -109,6 +111,19 @@ def _sort(model: Any, optimizer: Any, given: dict[str, Any]) -> tuple[dict[str, 
 
 def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def _warn_of_loose_parameters(slots: dict[str, Any]) -> None:
+    optimizers = [item for item in slots.values() if isinstance(item, torch.optim.Optimizer)]
+    if not all(isinstance(item, (torch.nn.Module, torch.optim.Optimizer)) for item in slots.values()):
+        return  # what another kind of model holds cannot be told
+    names = parameter_names(slots)
+    trained = (item for optimizer in optimizers for group in optimizer.param_groups for item in group["params"])
+    if shapes := [list(item.shape) for item in trained if item not in names]:
+        _warn(
+            f"The optimizer trains {len(shapes)} tensor(s) outside the model, the first of shape {shapes[0]}, whose "
+            "values are neither saved nor restored. Pass init their module too, or extra=torch.nn.ParameterList([...])."
+        )
 
 
 def _resume(folder: Path, channel: Channel, slots: dict[str, Any], objects: dict[str, Any]) -> dict[str, Any]:
@@ -170,6 +185,7 @@ def init(
         raise ValueError(f"save_every must be a number of seconds, 0 or more, not {save_every!r}.")
     folder, channel = Path(ckpt_path).absolute(), channel_for(group)
     slots, own_objects = channel.together(lambda: _sort(model, optimizer, objects))
+    _warn_of_loose_parameters(slots)
     if _notice.is_slurm_job():
         _notice.listen()
     _background.wait()
