@@ -1,3 +1,4 @@
+import warnings
 import weakref
 
 import pytest
@@ -11,7 +12,7 @@ from luciola.nn.functional import sync
 from tests.distributed.collective_checks import CHECKS
 from tests.ranks import die, error_of, network_hosts, on_ranks, outcomes
 
-pytestmark = pytest.mark.usefixtures("plan_everything")
+pytestmark = [pytest.mark.usefixtures("plan_everything"), pytest.mark.filterwarnings("error:pairwise_apply ran f")]
 
 
 def run_checks(size, **options):
@@ -132,3 +133,17 @@ def test_a_rank_that_dies_within_a_broadcast_is_an_error_everywhere(monkeypatch)
     results = outcomes(body, 4)
     assert results.pop(1) == -9
     assert all("Rank 1 has died" in result for result in results), results
+
+
+def test_pairwise_apply_notices_that_f_has_changed_before_backward():
+    def body(rank):
+        x, y = torch.ones(2, requires_grad=True), torch.ones(2)
+        late = [dist.pairwise_apply(lambda a, b: a @ b * scale, x, y) for scale in (1, 10)]  # noqa: B023
+        bound = [dist.pairwise_apply(lambda a, b, scale=scale: a @ b * scale, x, y) for scale in (1, 10)]
+        with pytest.warns(RuntimeWarning, match="gradients are wrong"):
+            sum(map(sum, late)).backward()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            return torch.autograd.grad(sum(map(sum, bound)), x)[0].tolist()
+
+    assert on_ranks(body, 2) == [[22, 22]] * 2

@@ -6,6 +6,7 @@ y's gradient along behind it until that is home.
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,9 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from luciola.distributed._channel import channel_of
+
+# How far a result of `f` may move between forward and backward: above what another order of summing does in 16 bits.
+_MAX_DRIFT = 0.02
 
 
 class _Outsiders(TorchFunctionMode):
@@ -61,12 +65,21 @@ class _Outsiders(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _sample(outputs: list[Tensor]) -> Tensor:
+    """A few values of each differentiable result, by which to know it again."""
+    dense = [output.detach() for output in outputs if output.requires_grad and output.layout is torch.strided]
+    parts = [part[tuple(slice(None, None, size // 8 + 1) for size in part.shape)].real.flatten() for part in dense]
+    return torch.cat([part.float().to(parts[0].device) for part in parts] or [torch.empty(0)]).nan_to_num(0, 0, 0)
+
+
 class _Ring:
     def __init__(self, f: Callable[..., Any], group: dist.ProcessGroup | None, shapes: list[list[int]]) -> None:
         self.f, self.group, self.shapes = f, group, shapes
         self.rank, self.size = dist.get_rank(group), len(shapes)
         self.outsiders = _Outsiders()
         self.structures: dict[int, Any] = {}
+        self.first_samples: dict[int, Tensor] = {}
+        self.last_samples: dict[int, Tensor] = {}
 
     def pass_on(self, tensor: Tensor, owner: int) -> Tensor:
         """Send what belongs to `owner` to the next rank, and return what the previous rank held."""
@@ -91,7 +104,15 @@ class _Ring:
             outputs, self.structures[owner] = pytree.tree_flatten(self.f(x, y))
         if not all(isinstance(output, Tensor) for output in outputs):
             raise TypeError("pairwise_apply needs f to return a tensor, or a tuple, list or dict of tensors.")
-        return [self.outsiders.replace(output) for output in outputs] if torch.is_grad_enabled() else outputs
+        if not torch.is_grad_enabled():
+            return outputs
+        self.last_samples[owner] = _sample(outputs)
+        self.first_samples.setdefault(owner, self.last_samples[owner])
+        return [self.outsiders.replace(output) for output in outputs]
+
+    def has_f_changed(self) -> bool:
+        pairs = ((first, self.last_samples[owner]) for owner, first in self.first_samples.items())
+        return any(old.shape != new.shape or (new - old).norm() > _MAX_DRIFT * old.norm() for old, new in pairs)
 
 
 def _conditions_now(x: Tensor) -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -158,6 +179,13 @@ class _Attach(torch.autograd.Function):
                 totals = [_add(total, gradient) for total, gradient in zip(totals, found, strict=True)]
                 if y_gradient is not None:
                     y_gradient = ring.pass_on(_add(y_gradient, from_here), owner)
+        if ring.has_f_changed():
+            warnings.warn(
+                "pairwise_apply ran f again in backward and got other results, so the gradients are wrong. If f reads "
+                "a variable that has changed since, such as a loop's, bind it: lambda x, y, scale=scale: ...",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         return None, None, None, None, totals[0], y_gradient, *totals[1:]
 
 
