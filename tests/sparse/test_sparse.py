@@ -244,3 +244,16 @@ def test_the_example_trains_both_ways_alike(tmp_path):
     rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-2:]
     accuracies = [float(row.split()[1].rstrip("%")) for row in rows]
     assert accuracies[0] == accuracies[1] > 80
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_trained_matrix_may_change_its_values_but_not_its_pattern(layout):
+    layer, x = torch.nn.Module(), torch.tensor([1.0, 2.0])
+    layer.weight = torch.nn.Parameter(torch.eye(2).to_sparse(layout=layout))
+    plan, optimizer = sparse.plan(layer.weight), torch.optim.SGD(layer.parameters(), 1)
+    sparse.spmm(plan, x).sum().backward()
+    optimizer.step()
+    assert sparse.spmm(plan, x).tolist() == [0, -2]
+    layer.load_state_dict({"weight": torch.eye(2).flip(0).to_sparse(layout=layout)})
+    with pytest.raises(RuntimeError, match="plan it again"):
+        sparse.spmm(plan, x)

@@ -20,6 +20,7 @@ class Entries(NamedTuple):
     shape: tuple[int, int]
     device: torch.device
     values: Tensor | None  # a copy, or the sparse matrix itself if it requires a gradient
+    planned: tuple[Tensor, ...] = ()  # for such a matrix, a copy of its own indices
 
 
 def _shape_of(size: Any) -> tuple[int, int]:
@@ -65,6 +66,15 @@ def _of_pytorch(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     raise TypeError(f"the layout {matrix.layout} is not supported; give {_FORMS}")
 
 
+def _own_indices(matrix: Tensor) -> tuple[Tensor, ...]:
+    plain = matrix.detach()
+    if plain.is_sparse:
+        return (plain._indices(),)
+    if plain.layout == torch.sparse_csr:
+        return plain.crow_indices(), plain.col_indices()
+    return plain.ccol_indices(), plain.row_indices()
+
+
 def _of_edge_index(edges: Tensor, size: Any) -> tuple[Tensor, Tensor]:
     if edges.is_floating_point() or edges.is_complex() or edges.dtype == torch.bool or edges.shape[:-1] != (2,):
         found = f"a dense {edges.dtype} tensor of shape {list(edges.shape)}"
@@ -94,10 +104,14 @@ def entries_of(matrix: Any, size: Any) -> Entries:
         raise ValueError(f"size is {size}, but the matrix is {shape[0]} x {shape[1]}; leave size out")
     if values is not None and values.is_complex():
         raise TypeError("complex matrices are not supported; plan the real and imaginary parts apart")
-    if values is not None:
-        values = matrix if getattr(matrix, "requires_grad", False) else values.clone()
+    planned: tuple[Tensor, ...] = ()
+    if getattr(matrix, "requires_grad", False):
+        values, planned = matrix, tuple(indices.clone() for indices in _own_indices(matrix))
+    elif values is not None:
+        values = values.clone()
     device = matrix.device if isinstance(matrix, Tensor) else torch.device("cpu")
-    return Entries(_checked(rows, shape[0], "row"), _checked(columns, shape[1], "column"), shape, device, values)
+    rows, columns = _checked(rows, shape[0], "row"), _checked(columns, shape[1], "column")
+    return Entries(rows, columns, shape, device, values, planned)
 
 
 class _ListedValues(torch.autograd.Function):
@@ -115,6 +129,11 @@ class _ListedValues(torch.autograd.Function):
         return torch.sparse_coo_tensor(ctx.indices, grad / repeats[place], ctx.shape, check_invariants=False)
 
 
-def values_of(matrix: Tensor) -> Tensor:
+def values_of(matrix: Tensor, planned: tuple[Tensor, ...]) -> Tensor:
     """A sparse matrix's present values, in its graph."""
+    if not all(torch.equal(now, then.to(now)) for now, then in zip(_own_indices(matrix), planned, strict=True)):
+        raise RuntimeError(
+            "the matrix's entries have moved since it was planned, as after load_state_dict, pruning or coalescing; "
+            "plan it again"
+        )
     return _ListedValues.apply(matrix) if matrix.is_sparse and not matrix.is_coalesced() else matrix.values()

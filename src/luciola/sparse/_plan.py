@@ -82,7 +82,9 @@ class Plan:
     def values(self) -> Tensor | None:
         """The matrix's own values, or None for an `edge_index`."""
         own = self._entries.values
-        return own if own is None else own.clone() if own.layout == torch.strided else values_of(own).to(self.device)
+        if own is None:
+            return None
+        return own.clone() if own.layout == torch.strided else values_of(own, self._entries.planned).to(self.device)
 
     @property
     def tiled_share(self) -> float:
@@ -101,7 +103,7 @@ class Plan:
 
     def _pattern(self, is_transposed: bool) -> Pattern:
         if is_transposed not in self._patterns:  # only a backward pass needs it
-            rows, columns, (height, width), device, _ = self._entries
+            rows, columns, (height, width), device = self._entries[:4]
             self._patterns[True] = Pattern(columns, rows, (width, height), device, self._tiling)
         return self._patterns[is_transposed]
 
