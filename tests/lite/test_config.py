@@ -126,3 +126,10 @@ def test_what_this_machine_cannot_honour_is_said_at_build(tmp_path):
     assert "pip install onnxruntime-cann" in str(caught[0].message)
     assert "group_info_file is stored but has no effect" in str(caught[1].message)
     assert caught[0].filename.endswith("models.py")
+
+
+def test_an_empty_path_does_not_mean_the_working_directory(tmp_path):
+    path = two_layers(tmp_path / "m", save_as_external_data=True, location="weights")
+    (config := tmp_path / "lite.ini").write_text("[model_file]\nmindir_path=\n")
+    with pytest.warns(RuntimeWarning, match="line 2: mindir_path is empty"):
+        assert built(path, config_path=config).providers == [CPU]

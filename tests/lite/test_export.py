@@ -33,6 +33,7 @@ def assert_serves(path, model, *inputs, tolerance=1e-4):
     np.testing.assert_allclose(first(built(path).predict([x.numpy() for x in inputs[:2]])), expected, atol=tolerance)
 
 
+@pytest.mark.filterwarnings("error:The model's code depends")  # it ends at 12 places in PyTorch too
 def test_an_optimized_transformer_from_a_batch_of_one(tmp_path):
     model, path = luciola.optimize(Encoder(), memory_budget=0.5), tmp_path / "m.onnx"
     report = lite.export(model, (torch.randint(50, (1, 8)), torch.zeros(1, 8, dtype=torch.bool)), path)
@@ -156,3 +157,23 @@ def test_converting_with_mindspore(tmp_path):
     assert CliRunner().invoke(app, ["lite", "convert", str(tmp_path / "m.mindir")]).exit_code == 0
     expected = network(mindspore.Tensor(x)).asnumpy()
     np.testing.assert_allclose(first(built(tmp_path / "m.onnx").predict([x])), expected, atol=1e-5)
+
+
+def test_a_branch_on_a_size_beyond_the_checked_ones_is_pointed_out(tmp_path):
+    model = Counting(lambda x: 2 if x.shape[1] > 128 else 3 if x.shape[1] < 4 else 1)
+    with pytest.warns(RuntimeWarning, match="'sequence', .* from 4 up to 128"):
+        lite.export(model, torch.randn(2, 8), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (torch.ones(5, 8), "a list of examples"),
+        (iter(()), "is empty"),
+        ([np.ones((2, 8), np.float32)], r"\[0\] must hold PyTorch tensors"),
+        ([torch.ones(3, 8), torch.ones(2, 9)], r"\[1\] has 'input' as torch.float32 \[2, 9\]"),
+    ],
+)
+def test_bad_calibration_inputs(tmp_path, given, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        lite.export(nn.Linear(8, 2), torch.ones(2, 8), tmp_path / "m.onnx", precision="int8", calibration_inputs=given)

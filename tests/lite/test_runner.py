@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from luciola import lite
-from tests.lite.models import WEIGHT, first, lookup, two_layers
+from tests.lite.models import WEIGHT, first, lookup, two_layers, write
 
 
 def started(path, workers=1, **options):
@@ -129,3 +130,19 @@ def test_workers_that_do_not_fit(path):
     context.parallel.workers_num, context.cpu.thread_num, context.cpu.thread_affinity_core_list = 2, 2, [0]
     with pytest.raises(RuntimeError, match="need 4"):
         lite.ModelParallelRunner().build_from_file(path, context)
+
+
+def test_a_model_that_scales_by_its_batch_is_not_batched(tmp_path):
+    nodes = [
+        helper.make_node("Cast", ["ids"], ["real"], to=TensorProto.FLOAT),
+        helper.make_node("DynamicQuantizeLinear", ["real"], ["bytes", "scale", "zero"]),
+        helper.make_node("DequantizeLinear", ["bytes", "scale", "zero"], ["y"]),
+    ]
+    path = write(tmp_path / "m", nodes, {"ids": (TensorProto.INT64, ["n", 1])}, {"y": (TensorProto.FLOAT, ["n", 1])})
+    with pytest.warns(RuntimeWarning, match="calibration_inputs"):
+        runner = started(path, max_batch_size=2)
+    with runner:
+        release = held_up(runner)
+        futures = [runner.submit(tokens(number)) for number in (100, 101, 100, 1_000_000)]
+        release.set()
+        assert [first(future.result()).item() for future in futures] == pytest.approx([100, 101, 100, 1_000_000])

@@ -18,6 +18,7 @@ _KEYS = {
     "ascend_context": ("input_shape", "dynamic_dims", "rank_table_file"),
     "model_file": ("mindir_path",),
 }
+_PATH_KEYS = ("serialize_path", "mindir_path")
 
 
 class Entry(NamedTuple):
@@ -82,10 +83,12 @@ def load_config(path: str, overrides: dict[str, dict[str, str]]) -> Config:
             warn(f"The config section [{section}] is unknown, and has no effect.{suggestion(section, _KEYS)}")
             continue
         for key, entry in entries.items():
-            if (known := _KEYS[section]) is None or key in known:
-                config[section][key] = entry
-            else:
+            if (known := _KEYS[section]) is not None and key not in known:
                 warn(f"{entry.origin}: [{section}] has no key {key!r}, so it has no effect.{suggestion(key, known)}")
+            elif key in _PATH_KEYS and not entry.value.strip('"'):  # which would mean the working directory
+                warn(f"{entry.origin}: {key} is empty, and is skipped.")
+            else:
+                config[section][key] = entry
     return config
 
 

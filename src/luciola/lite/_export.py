@@ -18,7 +18,8 @@ from luciola.lite._blame import as_array, first_difference, relative_error
 from luciola.lite._checks import check_choice, check_path, warn
 from luciola.lite._example import Axes, FlatModel, find_axes, given_axes, resized, sizes_of
 from luciola.lite._half import to_half
-from luciola.lite._int8 import to_int8
+from luciola.lite._int8 import calibration_samples, check_samples, to_int8
+from luciola.lite._limits import warn_of_limits
 from luciola.lite._model import Model
 from luciola.lite._source import file_source, graphs_of, save
 
@@ -226,16 +227,20 @@ def export(
     model = getattr(model, "_orig_mod", model)  # within torch.compile's wrapper
     flat = FlatModel(model, example_inputs)
     example = flat.tensors_of(example_inputs)
-    samples = [flat.tensors_of(sample) for sample in calibration_inputs or ()]
+    samples = [] if calibration_inputs is None else calibration_samples(flat, calibration_inputs)
 
     with _for_inference(model), tempfile.TemporaryDirectory(prefix=".export-", dir=target.absolute().parent) as folder:
         outputs = _output_names(flat, example)
         axes = find_axes(flat, example) if dynamic_axes is None else given_axes(flat, example, dynamic_axes)
         if dynamic_axes is None and not axes:
             warn("The model fails when any size of the example changes, so the file takes those sizes alone.")
+        check_samples(samples, example, axes, flat.input_names)
         cases = _cases(flat, example, axes)
         exact, lowered = (Path(tempfile.mkdtemp(dir=folder), target.name) for _ in range(2))
-        save(_finished(_trace(flat, example, axes, outputs, options), axes), exact)
+        traced = _trace(flat, example, axes, outputs, options)
+        warn_of_limits(flat, example, axes, traced.exported_program)
+        save(_finished(traced, axes), exact)
+        del traced  # it holds a copy of the weights
 
         def blame(case: _Case) -> str:
             program = _trace(flat, example, axes, outputs, options)  # again, since optimising has merged its nodes

@@ -2,12 +2,39 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from luciola.lite._engine import quantization
+from luciola.lite._example import Axes, FlatModel
+from luciola.lite._tensor import OPEN, fits
+
+
+def calibration_samples(flat: FlatModel, inputs: Iterable[Any]) -> list[list[Tensor]]:
+    if isinstance(inputs, (Tensor, np.ndarray, Mapping)):
+        raise TypeError("calibration_inputs must be a list of examples. For a single one, pass [example].")
+    if samples := [flat.tensors_of(sample) for sample in inputs]:
+        return samples
+    raise ValueError("calibration_inputs is empty. Pass some examples, or None to scale each request on its own.")
+
+
+def check_samples(samples: list[list[Tensor]], example: list[Tensor], axes: Axes, names: list[str]) -> None:
+    shapes = [list(tensor.shape) for tensor in example]
+    for position, axis in (place for places in axes.values() for place in places):
+        shapes[position][axis] = OPEN
+    for index, sample in enumerate(samples):
+        if len(sample) != len(example):
+            raise TypeError(f"calibration_inputs[{index}] must hold PyTorch tensors for {names}, as the example does.")
+        for name, tensor, own, shape in zip(names, sample, example, shapes, strict=True):
+            if tensor.dtype != own.dtype or not fits(tensor.shape, shape):
+                raise ValueError(
+                    f"calibration_inputs[{index}] has {name!r} as {tensor.dtype} {list(tensor.shape)}, but the model "
+                    f"takes {own.dtype} {shape}."
+                )
 
 
 class _Samples:

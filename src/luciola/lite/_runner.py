@@ -18,7 +18,7 @@ from luciola.lite._queue import Request, RequestQueue
 from luciola.lite._session import Recipe, Session
 from luciola.lite._source import file_source
 from luciola.lite._tensor import Tensor, TensorMeta
-from luciola.lite._workers import Workers, check_batchable
+from luciola.lite._workers import Workers, batch_size_for
 
 Inputs = Sequence[Tensor | np.ndarray]
 
@@ -78,9 +78,8 @@ class ModelParallelRunner:
             for index, own in enumerate(contexts)
         ]
         report_unused(context, config, set.intersection(*(set(session.providers) for session in sessions)))
-        if self._max_batch_size > 1:
-            check_batchable(sessions[0])
-        queue = RequestQueue(self._queue_size, threads.workers, self._max_batch_size, self._max_wait_seconds)
+        batch_size = batch_size_for(sessions[0], self._max_batch_size)
+        queue = RequestQueue(self._queue_size, threads.workers, batch_size, self._max_wait_seconds)
         workers, stop_earlier = Workers(sessions, threads, queue), self._stop
         self._built, self._stop, self.model_path_ = (sessions[0], workers), weakref.finalize(self, workers.stop), path
         if stop_earlier:

@@ -18,7 +18,7 @@ from luciola.lite._cores import Threads, bound_to
 from luciola.lite._engine import onnx, runtime
 from luciola.lite._profiles import profile_options
 from luciola.lite._providers import Providers, choose_providers, converts_to_half
-from luciola.lite._source import Source, save
+from luciola.lite._source import Source, graphs_of, save
 from luciola.lite._tensor import DATA_TYPES, OPEN, Tensor, TensorMeta, fits
 
 _FATAL_ONLY = 4  # errors are raised, and need not be logged as well
@@ -138,6 +138,7 @@ class Session:
         weights = {tensor.name for tensor in model.graph.initializer}
         self.inputs = _ports([value for value in model.graph.input if value.name not in weights], source)
         self.outputs = _ports(model.graph.output, source)
+        self.operators = {node.op_type for graph in graphs_of(model.graph) for node in graph.node}
         profiles = profile_options(config["gpu_context"], {port.name: port.shape for port in self.inputs})
         plan = half_precision_plan(config, _half.node_names(model))
         providers = choose_providers(

@@ -16,13 +16,22 @@ Outcome = list[np.ndarray] | Exception
 _MAX_BATCHING_ERROR = 0.02
 
 
-def check_batchable(session: Session) -> None:
+def batch_size_for(session: Session, wanted: int) -> int:
+    if wanted == 1:
+        return 1
     for port in (*session.inputs, *session.outputs):
         if port.shape is not None and port.shape[:1] != [OPEN]:
             raise RuntimeError(
                 f"Batching needs the first size of every input and output to be open, but {port.name!r} has the shape "
                 f"{port.shape}. Export the model with a dynamic batch size, or leave max_batch_size at 1."
             )
+    if any(name.startswith("DynamicQuantize") for name in session.operators):
+        warn(
+            "Batching is off for this model: it takes its int8 scales from the whole batch, so one request with large "
+            "values would spoil the others' results. Export it with calibration_inputs."
+        )
+        return 1
+    return wanted
 
 
 def _is_close(found: np.ndarray, expected: np.ndarray) -> bool:
