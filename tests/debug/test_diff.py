@@ -310,3 +310,5 @@ def test_a_scripted_model_is_judged_by_its_results(activation, is_ok):
     for pair in (reference, scripted), (scripted, reference):
         report = debug.diff(*pair, lambda model: model(x).square().mean())
         assert (report.ok, report.culprit is None) == (is_ok, is_ok), report
+    with pytest.raises(ValueError, match="before scripting"):
+        debug.diff(reference, copy.deepcopy(scripted), lambda model: model(x).sum())

@@ -426,3 +426,21 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     debug.set_dump_path("~")
     record(tmp_path, Small(), loss, hook=acl(tmp_path, dump_path=" ~/ops "), mode="acl", scope=["Functional_linear_0"])
     assert "addmm" in dict(operators(tmp_path))
+
+
+def per_sample_gradients(model):
+    return torch.func.vmap(torch.func.grad(lambda x: model(x).tanh().sum()))(X).square().sum()
+
+
+def with_a_large_graph(model):
+    adjacency = torch.sparse_coo_tensor([[0], [1]], [2.0], (10**6, 10**6), check_invariants=True)
+    return model(X).sum() * adjacency.coalesce().values().sum()
+
+
+@pytest.mark.parametrize("step", [per_sample_gradients, with_a_large_graph])
+def test_tensors_that_cannot_be_written_are_passed_over(tmp_path, step):
+    model = nn.Linear(4, 4)
+    (expected,) = torch.autograd.grad(step(model), model.weight)
+    index = record(tmp_path, model, step)
+    assert torch.equal(model.weight.grad, expected)
+    assert np.array_equal(tensor(index, "Functional_linear_0_forward_input.1"), model.weight.detach())

@@ -198,8 +198,13 @@ def is_in_backward() -> bool:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For our own work on tensors, which no mode, subclass or autocast should see."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+    """For our own work on tensors, which no mode, subclass, transform or autocast should see."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+    ):
         yield
 
 

@@ -58,6 +58,11 @@ def _check(reference: object, candidate: object, step: object, optimizer: object
             raise TypeError(f"the {role} must be a torch.nn.Module, not {type(model).__name__}")
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             raise ValueError(f"the {role} has lazy parameters; run it once first")
+        if not all(parameter.is_leaf for parameter in model.parameters()):
+            raise ValueError(
+                f"the {role} has parameters that get no gradient of their own, as after deepcopy of a TorchScript "
+                "module; copy the model before scripting it"
+            )
     if not callable(step):
         raise TypeError(f"step must be a function that takes a model and returns the loss, not {type(step).__name__}")
     is_class = isinstance(optimizer, type) and issubclass(optimizer, Optimizer)

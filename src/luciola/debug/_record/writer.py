@@ -25,6 +25,7 @@ from luciola.debug._format import FORMAT, VERSION, Files
 from luciola.debug._record.event import Event
 
 _REMEMBERED = 256
+_MAX_DENSIFIED_BYTES = 1 << 30  # a graph's adjacency matrix would take terabytes
 # A kernel that we cannot see may be about to fill their results.
 _BLANKS = ("zeros", "ones", "full", "new_")
 
@@ -226,7 +227,7 @@ class Writer:
                 pending.append((self._files.tensor(name + suffix), item, self._recall(item, False)))
                 record["file"] = True
             return record
-        if item.layout is torch.sparse_coo:
+        if item.layout is torch.sparse_coo and item.numel() * item.itemsize <= _MAX_DENSIFIED_BYTES:
             item = item.detach().to_dense()
         if not is_readable(item):
             return None
