@@ -163,7 +163,7 @@ def remove_env(name: str) -> None:
 def deactivated(variables: Mapping[str, str]) -> dict[str, str]:
     """`variables` as they were before an environment was activated."""
     result = dict(variables)
-    undo = json.loads(result.pop(_UNDO_VARIABLE, None) or '{"values": {}, "folders": {}}')
+    undo = json.loads(result.pop(_UNDO_VARIABLE, "") or '{"values": {}, "folders": {}}')
     for name, added in undo["folders"].items():
         folders = result.pop(name, "").split(os.pathsep)
         for folder in added:
