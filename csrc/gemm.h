@@ -23,6 +23,10 @@ constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
 // A panel of b this deep stays in the first-level cache while the rows of a pass over it.
 constexpr int64_t kPanelDepth = kVectorBytes == 64 ? 96 : 256;
 
+struct Nothing {
+  void operator()() const {}
+};
+
 template <class R> struct Tile {
   Matrix<R> a;
   const R* b;
@@ -65,9 +69,9 @@ template <int Rows, int Vectors, class R> void multiply_tile(const Tile<R>& tile
 
 // c[rows, columns] = a[rows, depth] b[depth, columns], added to c if `accumulate`.
 // `columns` is a whole number of vectors and `depth` is positive; b and c have contiguous rows.
-template <class R>
+template <class R, class Hook = detail::Nothing>
 void multiply(int64_t rows, int64_t columns, int64_t depth, Matrix<R> a, const R* b, int64_t b_stride, R* c,
-              int64_t c_stride, bool accumulate) {
+              int64_t c_stride, bool accumulate, Hook&& before_tile = {}) {
   using namespace detail;
   const int64_t panel_depth = ceil_div(depth, ceil_div(depth, kPanelDepth));
   for (int64_t j = 0; j < columns; j += kTileVectors * kLanes<R>)
@@ -75,6 +79,7 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, Matrix<R> a, const R
       for (int64_t i = 0; i < rows; i += kTileRows) {
         const Tile<R> tile{a.from(i, k), b + k * b_stride + j, c + i * c_stride + j, b_stride, c_stride,
                            std::min(panel_depth, depth - k), accumulate || k > 0};
+        before_tile();
         multiply_tile<kTileRows, kTileVectors>(tile, rows - i, (columns - j) / kLanes<R>);
       }
 }
