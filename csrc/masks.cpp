@@ -18,17 +18,7 @@ bool activate(const Input& input, const Output& out, const Output& mask, std::st
     uint8_t* bits = mask.contiguous<uint8_t>(mask_bytes(input.numel));
     for_activation<T>(kind, a, b, [&](auto activation) {
       for_each_word(input.numel, [=, &has_nan](int64_t first, auto count) {
-        uint32_t word = 0;
-        Vec<T> poison{};
-        for_each_vector<T>(count, [&](int offset, int64_t remaining) {
-          const Vec<T> value = load(x + first + offset, remaining);
-          const auto piece = activation(value);
-          if (y) store(y + first + offset, piece.value, remaining);
-          word |= to_bits(piece.passes) << offset;
-          poison += magnitude(value);
-        });
-        store_word(bits, first, count, word);
-        if (to_bits(poison != poison)) has_nan.store(true, std::memory_order_relaxed);
+        if (activate_word(x, y, bits, first, count, activation)) has_nan.store(true, std::memory_order_relaxed);
       });
     });
   });

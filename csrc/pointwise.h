@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "tensor.h"
+#include "bits.h"
 
 namespace luciola {
 
@@ -30,6 +30,22 @@ template <class T, class Body> void for_activation(std::string_view kind, double
   if (kind == "softshrink")
     return body([=](V x) { return P{magnitude(x) <= a ? zero : x > zero ? x - a : x + a, magnitude(x) > low}; });
   require(false, "unknown activation");
+}
+
+// One word of a mask, and the activation's values unless `y` is null. Returns whether those elements hold a NaN.
+template <class T, class Count, class Activation>
+LUCIOLA_INLINE bool activate_word(const T* x, T* y, uint8_t* mask, int64_t first, Count count, Activation activation) {
+  uint32_t word = 0;
+  Vec<T> poison{};
+  for_each_vector<T>(count, [&](int offset, int64_t remaining) {
+    const Vec<T> value = load(x + first + offset, remaining);
+    const auto piece = activation(value);
+    if (y) store(y + first + offset, piece.value, remaining);
+    word |= to_bits(piece.passes) << offset;
+    poison += magnitude(value);
+  });
+  store_word(mask, first, count, word);
+  return to_bits(poison != poison);
 }
 
 }  // namespace luciola

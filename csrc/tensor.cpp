@@ -11,8 +11,7 @@ struct Torch {
 
   nb::handle module = nb::module_::import_("torch").release();
   nb::handle dtype = name("dtype"), shape = name("shape"), stride = name("stride"), is_cpu = name("is_cpu"),
-             storage = name("untyped_storage"), nbytes = name("nbytes"), offset = name("storage_offset"),
-             data_ptr = name("data_ptr");
+             offset = name("storage_offset"), data_ptr = name("data_ptr");
   // Asking for a writable pointer would copy a tensor that shares its memory until written.
   nb::handle read_only_address = nb::object(module.attr("_C").attr("_data_address")).release();
   struct Type { nb::handle object; Dtype dtype; int64_t bytes; };
@@ -44,11 +43,8 @@ template <bool Writable> void Argument<Writable>::read(nb::handle tensor) {
   if (!numel) return;
 
   std::vector<std::pair<int64_t, int64_t>> inner_first;
-  int64_t last = 0;
-  for (size_t dim = sizes.size(); dim-- > 0;) {
+  for (size_t dim = sizes.size(); dim-- > 0;)
     if (sizes[dim] > 1) inner_first.emplace_back(strides[dim], sizes[dim]);
-    last += (sizes[dim] - 1) * strides[dim];
-  }
   is_contiguous_ = std::is_sorted(inner_first.begin(), inner_first.end());
   std::sort(inner_first.begin(), inner_first.end());
   int64_t expected = 1;
@@ -57,11 +53,11 @@ template <bool Writable> void Argument<Writable>::read(nb::handle tensor) {
     expected *= size;
   }
 
-  const int64_t offset = nb::cast<int64_t>(tensor.attr(torch.offset)());
-  const int64_t capacity = nb::cast<int64_t>(tensor.attr(torch.storage)().attr(torch.nbytes)());
-  require((offset + last + 1) * known->bytes <= capacity, "a tensor reaches past its storage");
+  // Never `untyped_storage()`: autograd adds gradients in place only to a storage that Python has not seen.
+  const uintptr_t address = nb::cast<uintptr_t>(torch.read_only_address(tensor));
+  require(address != 0, "a tensor's storage has been freed");
   data_ = reinterpret_cast<void*>(Writable ? nb::cast<uintptr_t>(tensor.attr(torch.data_ptr)())
-                                           : nb::cast<uintptr_t>(torch.read_only_address(tensor)) + offset * known->bytes);
+                                           : address + nb::cast<int64_t>(tensor.attr(torch.offset)()) * known->bytes);
 }
 
 template struct Argument<false>;

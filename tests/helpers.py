@@ -1,8 +1,10 @@
+import collections
 import importlib.util
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from luciola import kernels
 from luciola.memory import AllocationTracker
@@ -121,3 +123,15 @@ class Lambda(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.function(self, *inputs)
+
+
+class Count(TorchDispatchMode):
+    """How often each operator runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = collections.Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls[op.overloadpacket.__name__] += 1
+        return op(*args, **(kwargs or {}))

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from luciola import kernels
-from luciola.kernels import masks, quantize, random
+from luciola.kernels import masks, norms, quantize, random
 from tests.helpers import FLOATS
 
 
@@ -50,6 +50,26 @@ def test_sizes_are_checked_before_memory_is_touched(instruction_set):
             cpu.activate(*arguments, "relu", 0.0, 0.0)
     with pytest.raises(ValueError, match="more than the source holds"):
         cpu.scatter(None, ~mask, x[:63], torch.empty(64))
+
+
+def test_a_result_stays_one_that_autograd_can_add_to_in_place(instruction_set):
+    result = masks.scale_by_mask(torch.ones(64), torch.zeros(8, dtype=torch.uint8), (0.0, 1.0), True)
+    assert torch._C._storage_Use_Count(torch._C._storage_address(result)) == 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(3, 5, 49), (70, 37, 1), (2, 3, 20_001)])
+@pytest.mark.parametrize("activation", [("", 0.0, 0.0), ("relu", 0.0, 0.0), ("hardtanh", 0.0, 6.0)])
+def test_a_fused_replay_has_the_bits_of_its_steps(instruction_set, dtype, shape, activation):
+    x, residual = torch.randn(2, *shape).to(dtype) * 4
+    x[1, 2] = x[-1, -1] = torch.nan
+    vectors = torch.randn(4, shape[1], dtype=kernels.real_dtype(dtype))
+    norms.replay_batch_norm(x, *vectors, None, expected := torch.empty_like(x), "", 0.0, 0.0)
+    norms.replay_batch_norm.reference(x, *vectors, None, formula := torch.empty_like(x), "", 0.0, 0.0)
+    torch.testing.assert_close(expected, formula, equal_nan=True)
+    expected_mask = masks.activate_(expected.add_(residual), *activation) if activation[0] else None
+    mask = norms.replay_batch_norm(x, *vectors, residual if activation[0] else None, x, *activation)
+    torch.testing.assert_close((x, mask), (expected, expected_mask), rtol=0, atol=0, equal_nan=True)
 
 
 def test_more_than_2_to_the_31_elements():

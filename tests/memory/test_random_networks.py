@@ -57,6 +57,17 @@ def test_with_operators_that_round_otherwise(backend, memory_budget):
         torch.testing.assert_close(gradients(ours, x), gradients(theirs, x))
 
 
+def test_with_gradients_written_over_the_inputs_of_batch_norms(monkeypatch, memory_budget):
+    monkeypatch.setattr("luciola.nn._batch_norm._MIN_BYTES", 0)
+    steps = {name: step for name, step in STEPS.items() if any(word in name for word in ("conv", "batch", "res", "su"))}
+    for seed in range(30):
+        ours, theirs, x = pair(seed, steps, memory_budget=memory_budget)
+        ours.uses_every_branch = theirs.uses_every_branch = seed % 2
+        own, expected = (flat(gradients(model, x)) for model in (ours, theirs))
+        assert_same(dict(ours.named_buffers()), dict(theirs.named_buffers()), ours.program)
+        assert (own - expected).norm() <= 1e-5 * expected.norm(), ours.program
+
+
 def test_retained_graphs_and_second_derivatives(memory_budget):
     for seed in range(20):
         results = []

@@ -1,17 +1,15 @@
 """The bytes that stay alive for backward, and the work that it takes to bring the rest back."""
 
-import collections
 import copy
 import math
 
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import luciola
 from luciola.memory import AllocationTracker
-from tests.helpers import Lambda, gradients, kept_bytes
+from tests.helpers import Count, Lambda, gradients, kept_bytes
 
 WIDTH = 256
 UNIT = 256 * WIDTH * 4  # one activation
@@ -97,16 +95,6 @@ def test_max_pooling_keeps_a_byte_per_result(backend, pool, shape):
     assert kept_bytes(lambda: pool(x * 1)) == expected.numel()
 
 
-class Count(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = collections.Counter()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls[op.overloadpacket.__name__] += 1
-        return op(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize("retain_graph", [False, True])
 def test_a_value_with_several_readers_is_replayed_once(retain_graph):
     layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
@@ -129,7 +117,7 @@ def test_norm_sum_and_activation_are_replayed_in_one_pass():
     loss = luciola.optimize(model)(x).sum()
     with Count() as count:
         loss.backward()
-    assert (count.calls["replay_batch_norm"], count.calls["activate_"], count.calls["add_"]) == (1, 0, 0)
+    assert [count.calls[name] for name in ("replay_batch_norm", "activate_", "activation_mask", "add_")] == [1, 0, 0, 0]
     torch.testing.assert_close(gradients(model, x), expected, rtol=0, atol=0)
 
 

@@ -9,11 +9,12 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import luciola
 from luciola.memory import AllocationTracker
-from tests.helpers import Lambda, gradients, kept_bytes
+from tests.helpers import Count, Lambda, gradients, kept_bytes
 
 
 def transformer(dropout=0.1):
@@ -63,6 +64,14 @@ def test_backward_does_not_bring_everything_back_at_once(build, shapes):
         peaks.append(tracker.peak_bytes)
         luciola.optimize(model, memory_budget=0.1)
     assert peaks[1] < 0.45 * peaks[0]
+
+
+def test_resnet50_replays_about_one_forward_pass():
+    model = luciola.optimize(transformers.ResNetModel(transformers.ResNetConfig()), memory_budget=0.1)
+    loss = model(torch.randn(2, 3, 96, 96)).pooler_output.sum()
+    with Count() as count:
+        loss.backward()
+    assert 0 < count.calls["convolution"] < 1.2 * sum(isinstance(module, nn.Conv2d) for module in model.modules())
 
 
 def test_the_cheapest_products_are_recomputed_first():

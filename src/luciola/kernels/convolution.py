@@ -4,6 +4,8 @@ It copies both the input and the gradient into a blocked layout and the result b
 filters that takes longer than the work itself, and sets the peak of the whole step. For 3x3 it does needless products.
 """
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,6 +28,11 @@ _PIECE_BYTES_PER_THREAD = 4 << 20
 Window = Sequence[Sequence[int]]  # the stride, the padding and the dilation
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """It errs only towards False, where the sum overflows."""
+    return math.isfinite(tensor.sum().item())
+
+
 @kernel(
     "depthwise_backward(Tensor grad, Tensor x, Tensor weight, int[] stride, int[] padding, int[] dilation)"
     " -> (Tensor, Tensor)"
@@ -39,7 +46,7 @@ def depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, *window: Sequenc
 def _(cpu: Any, grad: Tensor, x: Tensor, weight: Tensor, *window: Sequence[int]) -> tuple[Tensor, Tensor]:
     grad_x, grad_weight = empty_like(x), empty_like(weight)
     cpu.depthwise_backward(grad, x, weight, grad_x, grad_weight, *window)
-    if (grad_weight * weight).sum().isfinite():
+    if is_finite(grad_weight * weight):
         return grad_x, grad_weight
     # The kernel also multiplies by the zeros between rows, which would spread a NaN further than PyTorch does.
     return depthwise_backward.reference(grad, x, weight, *window)
@@ -54,10 +61,11 @@ def pointwise_backward(
     """For a 1x1 filter, as one matrix product per sample."""
     slopes, matrix = grad.flatten(2), weight.flatten(1)
     read = ..., slice(None, None, window[0][0]), slice(None, None, window[0][1])
+    x_read = x if grad.shape[2:] == x.shape[2:] else x[read]
     if grad_weight is not None:
-        product(slopes, x[read].flatten(2).mT, grad_weight.view(1, *matrix.shape), False)
+        product(slopes, x_read.flatten(2).mT, grad_weight.view(1, *matrix.shape), False)
     if grad_x is not None:
-        grad_read = grad_x if grad.shape[2:] == x.shape[2:] else empty(x, x[read].shape)
+        grad_read = grad_x if x_read is x else empty(x, x_read.shape)
         product(matrix.T.expand(len(x), -1, -1), slopes, grad_read.flatten(2), False)
         if grad_read is not grad_x:
             grad_x.zero_()[read] = grad_read
@@ -87,10 +95,11 @@ def backward_in_pieces(
         del found
 
 
-def _filter_transform(like: Tensor) -> Tensor:
+@functools.cache
+def _filter_transform(is_flipped: bool) -> Tensor:
     """[16, 9], from a flat filter to its factors."""
-    along = like.new_tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
-    return torch.kron(along, along)
+    along = torch.tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], dtype=torch.float32, device="cpu")
+    return torch.kron(along, along).flip(1) if is_flipped else torch.kron(along, along)
 
 
 def _bands(images: Tensor, channels: Sequence[int]) -> Iterator[tuple[Any, ...]]:
@@ -121,7 +130,7 @@ def winograd_input_gradient(grad: Tensor, weight: Tensor, padding: int, grad_x: 
 
 @winograd_input_gradient.native
 def _(cpu: Any, grad: Tensor, weight: Tensor, padding: int, grad_x: Tensor) -> None:
-    factors = (_filter_transform(weight).flip(1) @ weight.view(-1, 9).T).view(16, *weight.shape[:2])
+    factors = (_filter_transform(is_flipped=True) @ weight.view(-1, 9).T).view(16, *weight.shape[:2])
     if (groups := grad_x.shape[1] // weight.shape[1]) > 1 or weight.shape[:2].numel() <= NARROW_FILTERS:
         slopes, results = _by_group(groups, grad, grad_x)
         cpu.narrow_input_gradient(slopes, factors.unflatten(1, (groups, -1)), results, padding)
@@ -130,7 +139,7 @@ def _(cpu: Any, grad: Tensor, weight: Tensor, padding: int, grad_x: Tensor) -> N
             cpu.winograd_spread(grad, slopes, 4, 2 - padding, *place)
             product.run(slopes, factors, products, False)
             cpu.winograd_gather(products, grad_x, place[-1])
-    if not grad_x.sum().isfinite():  # its differences turn infinities into NaNs
+    if not is_finite(grad_x):  # its differences turn infinities into NaNs
         winograd_input_gradient.reference(grad, weight, padding, grad_x)
 
 
@@ -152,8 +161,8 @@ def _(cpu: Any, grad: Tensor, x: Tensor, weight: Tensor, padding: int) -> Tensor
             cpu.winograd_spread(grad, slopes, 2, 0, *place)
             cpu.winograd_spread(x, windows, 4, padding, *place)
             product.run(slopes.mT, windows, sums, True)
-    grad_weight = (_filter_transform(weight).T @ sums.view(16, -1)).T.reshape(weight.shape)
-    return grad_weight if grad_weight.sum().isfinite() else winograd_filter_gradient.reference(grad, x, weight, padding)
+    grad_weight = (_filter_transform(is_flipped=False).T @ sums.view(16, -1)).T.reshape(weight.shape)
+    return grad_weight if is_finite(grad_weight) else winograd_filter_gradient.reference(grad, x, weight, padding)
 
 
 def winograd_backward(

@@ -15,6 +15,7 @@ from luciola.kernels import norms
 from luciola.kernels._backend import current_backend, native_library
 from luciola.kernels._kernel import BY_OPERATOR
 from luciola.kernels._layout import HUGE_PAGE_BYTES, empty
+from luciola.kernels.convolution import is_finite
 
 aten = torch.ops.aten
 
@@ -125,7 +126,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any
     if not (is_depthwise and len(stride) == len(padding) == 2 and dilation == (1, 1) and min(stride) > 0):
         return None
     # A filter's strides can ask for channels_last, and PyTorch skips the padding where this multiplies it.
-    is_usual = weight.stride(1) == weight.stride(0) > 1 and (not any(padding) or weight.sum().isfinite())
+    is_usual = weight.stride(1) == weight.stride(0) > 1 and (not any(padding) or is_finite(weight))
     fits = all(0 <= own < taps <= size for own, taps, size in zip(padding, weight.shape[2:], x.shape[2:], strict=True))
     circumstances = min(len(x), 2), torch.get_num_threads() > 1, torch._C._get_mkldnn_enabled(), current_backend()
     if not (is_usual and fits and _depthwise_matches_pytorch(weight.shape, bias is not None, pairs, circumstances)):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from luciola.kernels import masks
 from luciola.kernels._kernel import kernel
 from luciola.kernels._layout import empty_like, real_dtype
-from luciola.kernels.masks import ACTIVATIONS
 
 
 @kernel("normalize(Tensor x, Tensor? weight, Tensor? bias, bool centered, float eps) -> (Tensor, Tensor)")
@@ -75,13 +75,33 @@ def batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _(cpu: Any, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *vectors, momentum, eps = arguments
     out, mean, scale = empty_like(x), x.new_empty(x.shape[1]), x.new_empty(x.shape[1])
-    cpu.batch_norm(x.flatten(2), *vectors, out.flatten(2), mean, scale, momentum, eps)
+    cpu.batch_norm(x, *vectors, out, mean, scale, momentum, eps)
     return out, mean, scale
 
 
 @kernel(
+    "batch_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor mean, Tensor scale, Tensor(a!) grad_x)"
+    " -> (Tensor, Tensor)"
+)
+def batch_norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, scale: Tensor, grad_x: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the weight and the bias. It fills that of the input, which may be the input's own memory."""
+    grads = torch.ops.aten.native_batch_norm_backward(grad, x, weight, None, None, mean, scale, True, 0.0, [True] * 3)
+    grad_x.copy_(grads[0])
+    return grads[1:]
+
+
+@batch_norm_backward.native
+def _(cpu: Any, grad: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+    grads = torch.empty_like(mean), torch.empty_like(mean)
+    cpu.batch_norm_backward(grad, x, weight, mean, *others, *grads)
+    return grads
+
+
+@kernel(
     "replay_batch_norm(Tensor x, Tensor mean, Tensor scale, Tensor? weight, Tensor? bias, Tensor? residual,"
-    " str kind, float a, float b) -> Tensor"
+    " Tensor(a!) out, str kind, float a, float b) -> Tensor?"
 )
 def replay_batch_norm(
     x: Tensor,
@@ -90,21 +110,26 @@ def replay_batch_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
+    out: Tensor,
     kind: str,
     a: float,
     b: float,
-) -> Tensor:
-    """activation(batch_norm(x) + residual) for `x` of shape [outer, channels, inner]. An empty `kind` is none."""
+) -> Tensor | None:
+    """Fills `out`, which may be `x`, with activation(batch_norm(x) + residual), and returns the activation's mask.
+
+    `x` has the shape [outer, channels, inner]. An empty `kind` is no activation.
+    """
     gain = scale if weight is None else scale * weight
     shift = -mean * gain if bias is None else bias - mean * gain
-    out = torch.addcmul(shift[:, None], x, gain[:, None]).to(x.dtype)
-    out = out if residual is None else out + residual
-    return ACTIVATIONS[kind].value(out, a, b) if kind else out
+    out.copy_(torch.addcmul(shift[:, None], x, gain[:, None]))
+    if residual is not None:
+        out += residual
+    return masks.activate_.reference(out, kind, a, b) if kind else None
 
 
 @replay_batch_norm.native
-def _(cpu: Any, x: Tensor, *arguments: Any) -> Tensor:
-    *tensors, kind, a, b = arguments
-    out = empty_like(x)
-    cpu.replay_batch_norm(x, *tensors, out, kind, a, b)
-    return out
+def _(cpu: Any, *arguments: Any) -> Tensor | None:
+    *tensors, out, kind, a, b = arguments
+    mask = masks.new_mask(out) if kind else None
+    has_nan = cpu.replay_batch_norm(*tensors, out, mask, kind, a, b)
+    return masks.with_nans_as_in_pytorch(mask, out, kind, a, b) if has_nan and mask is not None else mask

@@ -1,4 +1,4 @@
-"""Batch norm replayed from its statistics, in one pass with the residual sum and the activation after it."""
+"""Batch norm replayed from its statistics, in one pass with the residual sum, the activation and its mask."""
 
 import functools
 import math
@@ -30,10 +30,14 @@ def batch_norm(
     bias: Tensor | None,
     residual: Tensor | None = None,
     activation: tuple[str, float, float] = ("", 0.0, 0.0),
-) -> Tensor:
-    per_channel = (None if t is None else t.to(kernels.real_dtype(x.dtype)) for t in (mean, scale, weight, bias))
-    shortcut = None if residual is None else _by_channel(residual)
-    return norms.replay_batch_norm(_by_channel(x), *per_channel, shortcut, *activation).as_strided(x.shape, x.stride())
+    overwrites: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The result, and the activation's mask."""
+    vectors = [t if t is None or t.itemsize > 2 else t.float() for t in (mean, scale, weight, bias)]
+    source, shortcut = _by_channel(x), None if residual is None else _by_channel(residual)
+    out = source if overwrites else kernels.empty_like(source)
+    mask = norms.replay_batch_norm(source, *vectors, shortcut, out, *activation)
+    return out.as_strided(x.shape, x.stride()), mask
 
 
 @functools.cache
@@ -44,7 +48,7 @@ def _matches_pytorch(dtype: torch.dtype, affine_dtype: torch.dtype, channels_las
     x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
     weight, bias = torch.randn(2, 37, generator=generator, dtype=affine_dtype, device="cpu")
     expected, mean, scale = torch.native_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)
-    return torch.equal(batch_norm(x, mean, scale, weight, bias), expected)
+    return torch.equal(batch_norm(x, mean, scale, weight, bias)[0], expected)
 
 
 def _can_replay_from_statistics(x: Tensor, out: Tensor, mean: Tensor, *affine: Tensor | None) -> bool:
@@ -77,7 +81,7 @@ def _fused(calls: list[Call], residual: Ref | None, activation: tuple[Any, ...])
     options = {"residual": residual, **({"activation": activation} if activation else {})}
     fused = Call(last.ledger, batch_norm, calls[0].args, options)
     fused.time = last.time
-    fused.results = [(0, *last.results[-1 if last.is_in_place else 0][1:])]
+    fused.results = [(int(layout.dtype == torch.uint8), reference, layout) for _, reference, layout in last.results]
     return fused
 
 
@@ -110,10 +114,8 @@ def fuse(calls: list[Call], is_wanted: Callable[[Value], bool]) -> list[Call]:
             chain.append(step[0])
             step = next_in_chain(step[0])
         if step and step[0].op in _ACTIVATIONS:
-            mask = step[0].results[0 if step[0].is_in_place else -1][1]()
-            if mask is None or not (mask.call is step[0] and (mask in readers or is_wanted(mask))):
-                chain.append(step[0])
-                activation = tuple(step[0].args[1:])
+            chain.append(step[0])
+            activation = tuple(step[0].args[1:])
         if len(chain) > 1:
             replaced.update(dict.fromkeys(chain))
             replaced[chain[-1]] = _fused(chain, residual, activation)

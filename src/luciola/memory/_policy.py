@@ -20,9 +20,9 @@ _MAX_NEW_CALLS = 256
 
 # During forward the budget may be overdrawn by this many of the largest value, to leave a choice of what to drop.
 _SLACK_VALUES = 3
-# Dropped neighbours are replayed once either way, but a long run of them overflows the cache. Counting a tenth of
-# their time gave ResNet-50 a fifth less to replay than counting all of it, and made no difference to transformers.
-_NEIGHBOUR_WEIGHT = 0.1
+# Dropped neighbours are replayed once either way, but a long run of them overflows the cache. Of the shares of their
+# time from 0.03 to 1, this one left convolutional nets the least to replay. It makes little difference to transformers.
+_NEIGHBOUR_WEIGHT = 0.3
 
 
 @dataclass(frozen=True)

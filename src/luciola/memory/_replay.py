@@ -1,7 +1,7 @@
 """Bringing a dropped value back during the backward pass."""
 
 import collections
-import weakref
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import Tensor, UntypedStorage
 
 from luciola import kernels
 from luciola.kernels import equivalents
+from luciola.memory import _cache
 from luciola.memory._fusion import batch_norm, fuse
-from luciola.memory._graph import IN_PLACE, Call, Ledger, Ref, Value, replace
+from luciola.memory._graph import IN_PLACE, Call, Ref, Value, replace
 from luciola.memory._storage import Layout, checksum, flat, layout_of
 
 
@@ -109,10 +110,12 @@ class _Replay:
         args, kwargs = replace(call.args, call.kwargs, (Ref,), self._fetch)
         first, op = call.args[0] if args else None, call.op
         can_overwrite = type(first) is Ref and first.value in self._private and self._uses_left[first.value] == 1
+        if can_overwrite and not call.is_in_place:
+            op = _reusing_first(call, args[0])
+        if call.ledger.cache_limit is not None and not (can_overwrite and (call.is_in_place or op is not call.op)):
+            _cache.make_room(call.ledger, sum(layout.nbytes for _, _, layout in call.results), self._present)
         if call.is_in_place and not can_overwrite:
             args[0] = call.args[0].layout.over(_copy(args[0].untyped_storage()))
-        elif can_overwrite and not call.is_in_place:
-            op = _reusing_first(call, args[0])
         outputs = equivalents.run(op, args, kwargs)
         for position, reference, layout in call.results:
             value = reference()
@@ -132,7 +135,7 @@ class _Replay:
         if value is self._target or self._uses_left.get(value):
             self._present[value] = storage
         if self._may_cache and self._is_wanted(value):
-            _cache(value, storage)
+            _cache.remember(value, storage)
         elif value is not self._target:
             self._private.add(value)
 
@@ -140,58 +143,13 @@ class _Replay:
 def _reusing_first(call: Call, first: Tensor) -> Callable[..., Any]:
     """The call's operator in a form that may overwrite its first argument, or return it where it would copy it."""
     traits = call.traits
+    if call.op is batch_norm:
+        return functools.partial(batch_norm, overwrites=True) if call.args[0].value.nbytes == first.nbytes else call.op
     if traits is None or call.args[0].layout != call.results[0][2]:
         return call.op
     if traits.name == "clone" or (traits.name == "constant_pad_nd" and not any(call.args[1])):
         return lambda tensor, *args, **kwargs: tensor
     return traits.in_place_form if traits.in_place_form and call.args[0].value.nbytes == first.nbytes else call.op
-
-
-def _cached_values(ledger: Ledger) -> list[Value]:
-    """Oldest first. Values that autograd has let go of are forgotten on the way."""
-    values = [value for _, reference in sorted(ledger.cached.items()) if (value := reference()) is not None]
-    ledger.cached = {value.time: weakref.ref(value) for value in values}
-    return values
-
-
-def _cache(value: Value, storage: UntypedStorage) -> None:
-    ledger = value.ledger
-    value.cached = storage
-    ledger.cached[value.time] = weakref.ref(value)
-    if ledger.cache_limit is None:
-        return
-    cached = [item for item in _cached_values(ledger) if item.cached is not None]
-    excess = ledger.kept_bytes + sum(item.nbytes for item in cached) - ledger.cache_limit
-    # What backward will reach last goes first.
-    for item in cached:
-        if excess <= 0:
-            break
-        if item is not value:
-            excess -= item.nbytes
-            item.cached = None
-
-
-def _clear_cache(ledger: Ledger) -> None:
-    with ledger.lock:
-        for value in _cached_values(ledger):
-            value.cached, value.unpacks = None, 0
-        ledger.cached.clear()
-
-
-def _enter_backward(target: Value) -> bool:
-    """Whether a backward pass is running. If so, its end will empty the cache."""
-    ledger, task = target.ledger, torch._C._current_graph_task_id()
-    if task == -1:
-        return False
-    if task != ledger.graph_task:
-        ledger.graph_task = task
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _clear_cache(ledger))
-    if torch._C._autograd._get_current_graph_task_keep_graph():  # saves stay alive, so go by the count of unpacks
-        needed = {ref.value for ref in target.call.refs} if target.call else set()
-        for value in _cached_values(ledger):
-            if value.unpacks >= value.saves and value not in needed:
-                value.cached = None
-    return True
 
 
 def materialize(value: Value) -> UntypedStorage:
@@ -202,7 +160,7 @@ def materialize(value: Value) -> UntypedStorage:
         storage = value.cached
         if storage is None:
             with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():  # and no argument requires a gradient
-                may_cache = _enter_backward(value)
+                may_cache = _cache.enter_backward(value)
                 storage = value.quantized.decode() if value.quantized else _Replay(value, may_cache).run()
         if value.cached is not None and torch._C._autograd._get_current_graph_task_keep_graph():
             value.unpacks += 1

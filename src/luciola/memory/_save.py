@@ -4,7 +4,7 @@ import threading
 import weakref
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from luciola.memory._graph import Value
 from luciola.memory._replay import materialize
@@ -14,6 +14,7 @@ from luciola.memory._storage import Witness, has_other_owners, layout_of, modifi
 class _LastUses(threading.local):
     def __init__(self) -> None:
         self.by_storage: weakref.WeakValueDictionary[int, Save] = weakref.WeakValueDictionary()
+        self.decoded: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # anew for each reader
 
 
 _last_uses = _LastUses()
@@ -69,6 +70,8 @@ class Save:
         storage = None if self._is_snapshot else value.live()
         if storage is None or storage.nbytes() != value.nbytes:
             storage = materialize(value)
+            if value.quantized is not None and storage is not value.cached:
+                _last_uses.decoded.add(storage)
         is_last_use = value.is_wanted_as_buffer and value.saves == 1 and value.readers == self._is_snapshot
         if is_last_use and value.live() in (None, storage):
             _last_uses.by_storage[storage._cdata] = self
@@ -87,6 +90,6 @@ def is_disposable(saved: Tensor) -> bool:
         return False
     storage = saved.untyped_storage()
     save = _last_uses.by_storage.pop(storage._cdata, None)
-    if save is None or save.value is None or not (save.value.storage is storage or save.value.cached is storage):
-        return False
-    return not has_other_owners(storage, tensors=1)
+    value = None if save is None else save.value
+    is_last_use = value is not None and (value.storage is storage or value.cached is storage)
+    return (is_last_use or storage in _last_uses.decoded) and not has_other_owners(storage, tensors=1)

@@ -1,6 +1,7 @@
 """One forward pass under the planner."""
 
 import enum
+import heapq
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,9 +23,9 @@ from luciola.memory._save import Save
 from luciola.memory._storage import Layout, Loan, has_other_owners, layout_of, share_until_written, storage_key
 
 # Under a budget, backward may hold this many times the budget, replayed values included, before it forgets some;
-# and in any case this many of the largest value. More lowers the time and raises the peak.
+# and in any case what is kept and this many of its largest values. More lowers the time and raises the peak.
 _CACHE_BUDGETS = 1.75
-_CACHE_VALUES = 2
+_CACHE_VALUES = 3
 # Below this a group's own statistics outweigh what its codes save.
 _MIN_QUANTIZED_BYTES = 1024
 
@@ -75,6 +76,14 @@ def repay(loans: list[Loan]) -> None:
         and not torch._C._autograd._get_current_graph_task_keep_graph()
     ):
         torch.autograd.Variable._execution_engine.queue_callback(loans.clear)
+
+
+def _return_with_source(mask: Value) -> None:
+    """A mask that follows from a dropped result comes back with it, whose memory is then free for a gradient."""
+    for ref in () if mask.call is None else mask.call.refs:
+        own = None if ref.value.is_held else ref.value.call
+        if own is not None and own.is_committed and any(reference() is mask for _, reference, _ in own.results):
+            mask.call = own
 
 
 class Tape:
@@ -337,6 +346,8 @@ class Tape:
             value.frame = None
             if value.is_held:
                 value.call = None
+            elif value.is_mask:
+                _return_with_source(value)
             if (
                 value.readers
                 and value.storage is not None
@@ -345,9 +356,8 @@ class Tape:
             ):
                 value.isolate()
         if budget is not None:
-            ledger.cache_limit = max(
-                _CACHE_BUDGETS * budget * ledger.pytorch_bytes, ledger.kept_bytes + _CACHE_VALUES * ledger.largest_bytes
-            )
+            largest = heapq.nlargest(_CACHE_VALUES, (value.nbytes for value in saved if not value.is_held))
+            ledger.cache_limit = max(_CACHE_BUDGETS * budget * ledger.pytorch_bytes, ledger.kept_bytes + sum(largest))
             if self._policy.overdraft() > 0:
                 warnings.warn(
                     f"memory_budget={budget} cannot be met: {ledger.kept_bytes / ledger.pytorch_bytes:.3f} of what "

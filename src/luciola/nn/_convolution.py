@@ -57,7 +57,7 @@ class _Convolution(Function):
             return *torch.ops.aten.convolution_backward(*arguments), None, None, None
         grad, weight = kernels.contiguous(grad), kernels.contiguous(weight)
         grads: tuple[Tensor | None, Tensor | None]
-        with torch.autocast("cpu", enabled=False):
+        with torch._C._DisableAutocast():
             if ctx.way is _Way.DEPTHWISE:
                 grad_x, grad_weight = convolution.depthwise_backward(grad, kernels.contiguous(x), weight, *ctx.window)
                 grads = kernels.with_strides(grad_x, x.stride()), grad_weight

@@ -58,7 +58,7 @@ class _Linear(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, matrix), grad_x, grad_weight, is_formula = ctx.saved_tensors, None, None, needs_formula(grad)
-        with torch.autocast("cpu", enabled=False):
+        with torch._C._DisableAutocast():
             if is_asked_for(ctx, 1):
                 factors = (grad.t(), x) if ctx.is_transposed else (x.t(), grad)
                 grad_weight = torch.mm(*factors) if is_formula else _weight_gradient(*factors)

@@ -15,6 +15,7 @@ from luciola.memory import Precision
 from luciola.nn import (
     _activations,
     _attention,
+    _batch_norm,
     _comparisons,
     _convolution,
     _dropout,
@@ -136,6 +137,7 @@ def _table() -> dict[Callable[..., Any], Substitution]:
     table[F.conv2d] = Substitution(
         _convolution.conv2d, "faster backward", concerns=lambda args, kwargs: _convolution.has_faster_backward(args)
     )
+    table[F.batch_norm] = Substitution(_batch_norm.batch_norm, "own backward", True, concerns=_batch_norm.concerns)
     table[F.linear] = Substitution(_linear.linear, "own backward", concerns=_linear.concerns_at(0))
     table[torch.addmm] = Substitution(_linear.addmm, "own backward", concerns=_linear.concerns_at(1))
     table[F.cross_entropy] = Substitution(
