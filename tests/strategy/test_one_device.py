@@ -195,6 +195,18 @@ def test_a_copy_that_is_written_to_stays():
         Reference(model, strategy).assert_followed_by(program, [{"x": torch.randn(4, 8)}])
 
 
+@pytest.mark.parametrize(
+    "copy_of",
+    [lambda x: x * 1, lambda x: nn.functional.pad(x, (0, 0)), lambda x: x.flatten().view(4, 4)[:]],
+    ids=["times one", "empty padding", "flattened and back"],
+)
+def test_a_copy_that_a_view_relies_on_stays(copy_of):
+    model = Custom(lambda self, x: (copy_of(self.a(x)[:, :4]).t().t().view(-1) * torch.arange(16)).mean())
+    strategy = strategy_for(model)
+    with compiled(model, strategy, ["x"]) as program:
+        Reference(model, strategy).assert_followed_by(program, [{"x": torch.randn(4, 8)}])
+
+
 @pytest.mark.parametrize("is_enabled", [True, False])
 def test_folding_batch_norm_follows_the_weights(is_enabled):
     model, x = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Dropout()), torch.randn(8, 3, 5, 5)

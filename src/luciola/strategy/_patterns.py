@@ -37,8 +37,12 @@ def _call(like: fx.Node, target: Any, *args: Any) -> fx.Node:
 
 
 def _if_alike(node: fx.Node, source: Any) -> fx.Node | None:
-    is_alike = _shape(node) is not None and _shape(node) == _shape(source)
-    return source if is_alike and node.meta["val"].dtype == source.meta["val"].dtype else None
+    """Strides count too, since a later `view` may rely on the copy that `node` makes."""
+    if (shape := _shape(node)) is None or shape != _shape(source):
+        return None
+    result, original = node.meta["val"], source.meta["val"]
+    is_laid_out_alike = all(result.stride(dim) == original.stride(dim) for dim, size in enumerate(shape) if size > 1)
+    return source if is_laid_out_alike and result.dtype == original.dtype else None
 
 
 def _is_number(value: Any, number: int) -> bool:
@@ -57,12 +61,7 @@ def neutral_operation(node: fx.Node) -> fx.Node | None:
 def plain_copy(node: fx.Node) -> fx.Node | None:
     is_copy = _is(node, "alias", "clone", "expand", "repeat") and not node.kwargs
     if is_copy or (_is(node, "slice") and arguments_of(node)[4] == 1):
-        source: Any = node.args[0]
-        return (
-            _if_alike(node, source)
-            if _shape(node) and node.meta["val"].stride() == source.meta["val"].stride()
-            else None
-        )
+        return _if_alike(node, node.args[0]) if _shape(node) else None
     return None
 
 
@@ -80,7 +79,9 @@ def chain_of_views(node: fx.Node) -> fx.Node | None:
         return None
     if _if_alike(node, source):
         return source
-    return None if source is node.args[0] else _call(node, aten.reshape.default, source, _shape(node))
+    if source is node.args[0] or not source.meta["val"].is_contiguous():
+        return None
+    return _call(node, aten.reshape.default, source, _shape(node))
 
 
 def idle_transpose(node: fx.Node) -> fx.Node | None:
