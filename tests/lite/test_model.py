@@ -243,3 +243,15 @@ def test_a_mode_binds_a_worker(path, tmp_path, monkeypatch, mode, expected):
         assert_two_layers(runner)
         (worker,) = (thread for thread in threading.enumerate() if thread.name == "luciola-lite-0")
         assert os.sched_getaffinity(worker.native_id) == {CORES[expected]}
+
+
+@pytest.mark.parametrize("change", [os.remove, lambda path: two_layers(path, batch=1000)], ids=["gone", "replaced"])
+def test_a_rebuild_does_not_slip_in_another_file(tmp_path, change):
+    model, weight = built(two_layers(tmp_path / "m", batch=3)), lite.Tensor(WEIGHT)
+    weight.name = "v"
+    change(tmp_path / "m")
+    with pytest.raises(RuntimeError, match="has changed or gone"):
+        model.update_weights([[weight]])
+    with pytest.raises(RuntimeError, match="has changed or gone"):
+        model.resize(model.get_inputs(), [[5, 64]])
+    assert_two_layers(model)

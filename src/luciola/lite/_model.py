@@ -145,6 +145,7 @@ class Model:
             tensor.shape = self._inputs[list(ports).index(name)].shape = shape
 
     def _rebuild_for(self, shapes: dict[str, list[int]]) -> None:
+        self._session.check_files()
         recipe = self._session.recipe
         try:
             session = Session(dataclasses.replace(recipe, shapes=recipe.shapes | shapes))
@@ -161,6 +162,7 @@ class Model:
         arrays = {
             tensor.name: tensor.get_data_to_numpy().copy() for tensor in check_list("weights element", tensors, Tensor)
         }
+        self._session.check_files()
         recipe = self._session.recipe
         self._built = Session(dataclasses.replace(recipe, weights=recipe.weights | arrays))
 

@@ -18,7 +18,7 @@ from luciola.lite._cores import Threads, bound_to
 from luciola.lite._engine import onnx, runtime
 from luciola.lite._profiles import profile_options
 from luciola.lite._providers import Providers, choose_providers, converts_to_half
-from luciola.lite._source import Source, graphs_of, save
+from luciola.lite._source import Source, graphs_of, save, stamp_of
 from luciola.lite._tensor import DATA_TYPES, OPEN, Tensor, TensorMeta, fits
 
 _FATAL_ONLY = 4  # errors are raised, and need not be logged as well
@@ -132,6 +132,7 @@ class Session:
     def _prepared(self, available: set[str], options: Any) -> Iterator[tuple[str | bytes, Providers]]:
         source, context, config = self.recipe.source, self.recipe.context, self.recipe.config
         model = source.read()
+        self._stamps = source.stamps(model)
         if self.recipe.shapes:
             _reshape(model.graph, self.recipe.shapes)
         _replace_weights(model.graph, self.recipe.weights)
@@ -160,6 +161,12 @@ class Session:
         content, model = model.SerializeToString() if is_edited else content, None  # freed before the session is built
         options.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file is called
         yield content if isinstance(content, bytes) else str(content), providers
+
+    def check_files(self) -> None:
+        """Before building again, which would otherwise slip in another model."""
+        for path, stamp in self._stamps.items():
+            if stamp_of(path) != stamp:
+                raise RuntimeError(f"{path} has changed or gone since the model was built from it. Build it again.")
 
     def check_process(self) -> None:
         if os.getpid() != self._process:

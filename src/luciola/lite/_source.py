@@ -60,6 +60,11 @@ def _external_tensors(model: Any) -> list[Any]:
     return [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
 
 
+def stamp_of(path: Path) -> tuple[int, int] | None:
+    status = path.stat() if path.exists() else None
+    return status and (status.st_size, status.st_mtime_ns)
+
+
 @dataclass(frozen=True)
 class Source:
     name: str  # for messages
@@ -120,9 +125,16 @@ class Source:
             tensor.data_location = tensor.DEFAULT
             del tensor.external_data[:]
 
+    def _weight_files(self, model: Any) -> list[Path]:
+        return list(dict.fromkeys(path for path, _, _ in map(self._place_of, _external_tensors(model))))
+
+    def stamps(self, model: Any) -> dict[Path, Any]:
+        """Of every file that the model is read from."""
+        own = [self.content] if isinstance(self.content, Path) else []
+        return {path: stamp_of(path) for path in (*own, *self._weight_files(model))}
+
     def identity(self, model: Any) -> str:
-        files = {path: path.stat() for path, _, _ in map(self._place_of, _external_tensors(model))}
-        stamps = [(status.st_size, status.st_mtime_ns) for status in files.values()]
+        stamps = list(map(stamp_of, self._weight_files(model)))
         return f"{hashlib.sha256(model.SerializeToString()).hexdigest()}{stamps}"
 
 
