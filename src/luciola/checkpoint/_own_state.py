@@ -97,8 +97,8 @@ def set_gradients(items: Iterable[Any], gradients: dict[Tensor, Tensor]) -> None
                 for parameter in module.parameters():
                     if parameter.requires_grad and parameter in gradients:
                         parameter.backward(gradients[parameter])
-    for parameter, gradient in gradients.items():
-        parameter.grad = gradient
+    for tensor, gradient in gradients.items():
+        tensor.grad = gradient
 
 
 def object_state(item: Any) -> Any:
