@@ -38,11 +38,21 @@ template <class Body> void parallel_parts(int parts, Body body) {
   if (failure) std::rethrow_exception(failure);
 }
 
-// Runs body(begin, end) over [0, count), giving a thread about `grain` items or more.
+// Runs body(begin, end) over [0, count), giving a call about `grain` items or more. A thread starts on the share that
+// PyTorch would give it, and then helps the others: page faults and shared cores make threads finish far apart.
 template <class Body> void parallel_for(int64_t count, int64_t grain, Body body) {
   if (count <= 0) return;
+  constexpr int64_t kMostPieces = 8;  // of a share
   const int parts = threads_for(count, grain);
-  parallel_parts(parts, [&](int part) { body(count * part / parts, count * (part + 1) / parts); });
+  const int64_t pieces = parts == 1 ? 1 : std::clamp<int64_t>(count / parts / std::max<int64_t>(2 * grain, 1), 1, kMostPieces);
+  std::vector<std::atomic<int>> taken(parts);
+  parallel_parts(parts, [&](int own) {
+    for (int turn = 0; turn < (pieces > 1 ? parts : 1); ++turn)
+      for (int64_t part = (own + turn) % parts, piece; (piece = taken[part]++) < pieces;) {
+        const int64_t index = part * pieces + piece, total = parts * pieces;
+        body(count * index / total, count * (index + 1) / total);
+      }
+  });
 }
 
 // Zeroed working memory, aligned to a cache line.

@@ -11,6 +11,7 @@ namespace {
 // A block of the result, and the rows of the left factor that go with it, stay in the second-level cache.
 constexpr int64_t kBlockRows = 240, kBlockColumns = 256;
 constexpr int64_t kPanelColumns = detail::kTileVectors * kLanes<float>, kDepth = detail::kPanelDepth;
+constexpr int64_t kTasksPerThread = 4, kStepsPerShare = 8;
 constexpr double kWorkPerThread = 1 << 19;  // multiply-adds
 
 // A length cut into nearly equal pieces of whole units.
@@ -82,7 +83,10 @@ void product(const Input& left, const Input& right, const Output& out, bool adds
   const int threads = std::clamp<double>(work / kWorkPerThread, 1, available_threads());
   const int64_t blocks = results * rows.count * columns.count, steps = batch / results * depth.count;
   // Where the blocks are too few to go round, threads take shares of each one's sum, which are then added in order.
-  const int64_t shares = blocks < 4 * threads ? std::min<int64_t>(steps, threads / std::gcd<int64_t>(blocks, threads)) : 1;
+  // Long sums are cut finer still, so that a thread that is ahead takes more of them.
+  const int64_t even = threads / std::gcd<int64_t>(blocks, threads), enough = ceil_div(kTasksPerThread * threads, blocks * even);
+  const int64_t finer = std::clamp<int64_t>(steps / even / kStepsPerShare, 1, enough);
+  const int64_t shares = threads > 1 && blocks < kTasksPerThread * threads ? std::min(steps, even * finer) : 1;
   const int64_t pitch = padded_stride<float>(columns.size), room = rows.size * pitch;
   Scratch<float> partial(shares > 1 ? blocks * shares * room : 0);
 
