@@ -113,7 +113,13 @@ template <class R> struct Block {
     visible = p.settings.is_causal && all_finite ? std::min(p.keys, first + rows) : p.keys;
     columns = round_up(visible, kLanes<R>);
     multiply<R>(rows, columns, p.width, queries.matrix(), keys_transposed[0], wide, weights[0], wide, false);
-    for (int64_t i = 0; i < rows; ++i) normalize(weights[i], first + i);
+    // Each step for all rows in turn: a short row alone would wait for its own maximum and its own sum.
+    R per_row[kBlockRows];
+    for (int64_t i = 0; i < rows; ++i) apply_masks(weights[i], first + i);
+    for (int64_t i = 0; i < rows; ++i) per_row[i] = row_maximum(weights[i], columns);
+    for (int64_t i = 0; i < rows; ++i) per_row[i] = exponentiate(weights[i], per_row[i]);
+    for (int64_t i = 0; i < rows; ++i)
+      for (R *row = weights[i], *end = row + columns; row < end; row += kLanes<R>) store(row, load(row) * per_row[i]);
     const int64_t first_word = (head * p.queries + first) * p.row_words, bytes = rows * p.row_words * 4;
     if (p.given_keep) std::memcpy(keep, p.given_keep + 4 * first_word, bytes);
     else if (p.settings.dropout > 0) RandomBits(p.settings.seed, 1 - p.settings.dropout).fill(keep, first_word, bytes);
@@ -125,7 +131,7 @@ template <class R> struct Block {
   }
 
  private:
-  void normalize(R* row, int64_t query) const {
+  void apply_masks(R* row, int64_t query) const {
     const V blocked = splat<R>(-kInfinity<R>);
     if (p.bias.data) {
       const R* bias = p.row(p.bias, head, query);
@@ -142,25 +148,34 @@ template <class R> struct Block {
     }
     for (int64_t j = query + 1; p.settings.is_causal && j < visible; ++j) row[j] -= kInfinity<R>;
     std::fill(row + visible, row + columns, -kInfinity<R>);
-    R peak = row_maximum(row, columns);
+  }
+
+  // Returns the factor that makes the row's sum 1.
+  R exponentiate(R* row, R peak) const {
     if (peak == -kInfinity<R> && !p.settings.masked_rows_are_nan) peak = 0;
     const R total = sum_over<R>(columns, [=](int64_t j) {
       const V term = exp(load(row + j) - peak);
       store(row + j, term);
       return term;
     });
-    const R inverse = total == 0 ? 0 : 1 / total;
-    for (int64_t j = 0; j < columns; j += kLanes<R>) store(row + j, load(row + j) * inverse);
+    return total == 0 ? 0 : 1 / total;
   }
 };
 
-// Hands out tasks in order, which balances the unequal blocks of causal attention.
+// Hands out tasks in order, which balances the unequal blocks of causal attention. Small ones go in runs, since
+// neighbouring heads lie interleaved in memory.
 template <class R, class Worker> void run_tasks(const Problem<R>& p, int64_t tasks, Worker worker) {
   constexpr double kWorkPerThread = 1 << 18;  // multiply-adds
   const double work = double(p.batch) * p.heads * p.queries * p.keys * p.width;
+  const int threads = work < 2 * kWorkPerThread ? 1 : threads_for(tasks, 1);
+  const int64_t run = std::max<int64_t>(1, std::min<double>(tasks / (8 * threads), 8 * kWorkPerThread * tasks / work));
   std::atomic<int64_t> next = 0;
-  parallel_parts(work < 2 * kWorkPerThread ? 1 : threads_for(tasks, 1), [&](int) {
-    worker([&](int64_t& task) { return (task = next++) < tasks; });
+  parallel_parts(threads, [&](int) {
+    int64_t own = 0, end = 0;
+    worker([&](int64_t& task) {
+      if (own == end) own = next.fetch_add(run), end = own + run;
+      return (task = own++) < tasks;
+    });
   });
 }
 

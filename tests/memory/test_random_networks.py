@@ -57,9 +57,10 @@ def test_with_operators_that_round_otherwise(backend, memory_budget):
         torch.testing.assert_close(gradients(ours, x), gradients(theirs, x))
 
 
-def test_with_gradients_written_over_the_inputs_of_batch_norms(monkeypatch, memory_budget):
-    monkeypatch.setattr("luciola.nn._batch_norm._MIN_BYTES", 0)
-    steps = {name: step for name, step in STEPS.items() if any(word in name for word in ("conv", "batch", "res", "su"))}
+def test_with_gradients_written_over_the_inputs(monkeypatch, memory_budget):
+    monkeypatch.setattr("luciola.nn._operator._MIN_OVERWRITTEN_BYTES", 0)
+    words = "conv", "linear", "batch", "residual", "sum", "gelu", "overwritten"
+    steps = {name: step for name, step in STEPS.items() if any(word in name for word in words)}
     for seed in range(30):
         ours, theirs, x = pair(seed, steps, memory_budget=memory_budget)
         ours.uses_every_branch = theirs.uses_every_branch = seed % 2

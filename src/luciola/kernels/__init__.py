@@ -3,6 +3,7 @@
 from luciola.kernels._backend import current_backend, instruction_sets, load_triton_kernels, native_library, use_backend
 from luciola.kernels._kernel import FLOATS, PLAIN_TYPES, Listener, has_kernels, is_plain, unheard
 from luciola.kernels._layout import (
+    HUGE_PAGE_BYTES,
     contiguous,
     dense,
     dense_strides,
@@ -16,6 +17,7 @@ from luciola.kernels._layout import (
 
 __all__ = [
     "FLOATS",
+    "HUGE_PAGE_BYTES",
     "PLAIN_TYPES",
     "Listener",
     "contiguous",

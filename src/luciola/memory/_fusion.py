@@ -12,7 +12,7 @@ from luciola import kernels
 from luciola.kernels import masks, norms
 from luciola.memory._graph import Call, Ref, Value
 
-_SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
+_SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor, Tensor.add, Tensor.add_)
 _ACTIVATIONS = (masks.activate.operator, masks.activate_.operator)
 
 

@@ -7,10 +7,16 @@ from torch import Tensor
 
 from luciola import kernels, memory
 from luciola.kernels import norms
-from luciola.nn._operator import Function, expect, is_supported, needs_formula, needs_grad, room_for_gradient
+from luciola.nn._operator import (
+    Function,
+    expect,
+    is_supported,
+    is_worth_overwriting,
+    needs_formula,
+    needs_grad,
+    room_for_gradient,
+)
 
-# A smaller gradient gets memory that was just freed, and a Python function would cost more than it saves.
-_MIN_BYTES = 2 << 20
 _MIN_PLANE = 16
 
 
@@ -39,10 +45,7 @@ class _BatchNorm(Function):
 
 def concerns(args: Any, kwargs: dict[str, Any]) -> bool:
     """A quick look at a call, as `F.batch_norm` hands it to a mode."""
-    x = args[0]
-    if not (kwargs.get("training") is True and x.is_cpu and x.dtype == torch.float32 and x.nbytes >= _MIN_BYTES):
-        return False
-    return x.requires_grad and x.is_contiguous() and x.shape[2:].numel() >= _MIN_PLANE
+    return kwargs.get("training") is True and is_worth_overwriting(args[0]) and args[0].shape[2:].numel() >= _MIN_PLANE
 
 
 def batch_norm(

@@ -16,6 +16,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in kernels.FLOATS}
+# A smaller gradient gets memory that was just freed, and a Python function would cost more than it saves.
+_MIN_OVERWRITTEN_BYTES = 2 << 20
 
 
 class Operator(Protocol[P, R_co]):
@@ -183,6 +185,13 @@ def is_asked_for(ctx: Any, index: int) -> bool:
         return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
     except RuntimeError:  # for a leaf that is asked for, and outside a backward pass
         return True
+
+
+def is_worth_overwriting(x: object) -> bool:
+    """Whether an operator that is bound by memory gains from a backward pass of our own on this input."""
+    if not (isinstance(x, Tensor) and x.is_cpu and x.dtype == torch.float32 and x.requires_grad):
+        return False
+    return x.nbytes >= _MIN_OVERWRITTEN_BYTES and x.is_contiguous()
 
 
 def room_for_gradient(saved: Tensor) -> Tensor:

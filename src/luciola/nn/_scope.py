@@ -34,6 +34,9 @@ _RERUNNING_FILES = frozenset(
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 # From here on, the faster CPU kernels that the dispatch mode puts in (`kernels/equivalents.py`) repay its cost.
 _MIN_DISPATCHED_BYTES = 256 << 10
+# To these it gives only huge pages, which takes a result this many times as large.
+_WITHOUT_KERNELS = frozenset({"linear", "layer_norm", "gelu", "silu", "tanh", "sigmoid", "add", "add_", "sub", "mul"})
+_HUGE_PAGE_FACTOR = kernels.HUGE_PAGE_BYTES // _MIN_DISPATCHED_BYTES
 # Common functions that take no lists of tensors.
 _LAYERS = frozenset({F.linear, F.relu, F.gelu, F.silu, F.dropout, F.layer_norm, torch.relu, torch.tanh, torch.sigmoid})
 _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -207,7 +210,7 @@ class Scope(TorchFunctionMode):
         first, substitution = args[0], treatment.substitution
         if not (type(first) is Tensor and _records_gradients()) or is_transformed():
             return False
-        if not kernels.is_plain(first) or (first.is_cpu and first.nbytes >= _MIN_DISPATCHED_BYTES):
+        if not kernels.is_plain(first) or (first.is_cpu and _is_worth_dispatching(treatment.name, args)):
             return False
         if treatment.name == "relu":  # a mask would only cost time where the result is dropped anyway
             return self._tape is not None and self._tape.can_replay(first)
@@ -261,6 +264,16 @@ class Scope(TorchFunctionMode):
             )
         finally:
             uses_torch_stream.reset(token)
+
+
+def _is_worth_dispatching(name: str, args: Any) -> bool:
+    """For a call on a CPU. Under autocast the mode also records the weights' casts, which then need not be kept."""
+    nbytes: int = args[0].nbytes
+    if name not in _WITHOUT_KERNELS or torch._C._is_any_autocast_enabled():
+        return nbytes >= _MIN_DISPATCHED_BYTES
+    if name == "linear" and len(args) > 1 and kernels.is_plain(args[1]) and args[1].dim() == 2:
+        nbytes = nbytes * args[1].shape[0] // max(args[1].shape[1], 1)
+    return nbytes >= _HUGE_PAGE_FACTOR * _MIN_DISPATCHED_BYTES
 
 
 def _records_gradients() -> bool:

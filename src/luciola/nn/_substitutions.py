@@ -19,6 +19,7 @@ from luciola.nn import (
     _comparisons,
     _convolution,
     _dropout,
+    _gelu,
     _linear,
     _loss,
     _norm,
@@ -138,6 +139,7 @@ def _table() -> dict[Callable[..., Any], Substitution]:
         _convolution.conv2d, "faster backward", concerns=lambda args, kwargs: _convolution.has_faster_backward(args)
     )
     table[F.batch_norm] = Substitution(_batch_norm.batch_norm, "own backward", True, concerns=_batch_norm.concerns)
+    table[F.gelu] = Substitution(_gelu.gelu, "own backward", True, concerns=_gelu.concerns)
     table[F.linear] = Substitution(_linear.linear, "own backward", concerns=_linear.concerns_at(0))
     table[torch.addmm] = Substitution(_linear.addmm, "own backward", concerns=_linear.concerns_at(1))
     table[F.cross_entropy] = Substitution(
