@@ -64,15 +64,19 @@ def test_what_a_program_cannot_keep_is_refused(forward, message):
         lambda model: model.a.register_forward_hook(lambda module, inputs, output: output * 2),
         lambda model: setattr(model, "activation", nn.Tanh()),
         lambda model: model.a.weight.data.mul_(0.5),
+        lambda model: model.shares.__setitem__(0, 3.0),
+        lambda model: setattr(model, "squash", torch.tanh),
+        lambda model: setattr(model, "padding", nn.ZeroPad1d(4)),
     ],
-    ids=["attribute", "hook", "module", "data"],
+    ids=["attribute", "hook", "module", "data", "list", "function", "module of the same class"],
 )
 def test_a_change_to_the_model_between_runs_takes_effect(change):
-    model = Custom(
-        lambda self, x: self.b(self.activation(self.a(x) * self.factor)).square().mean(),
-        factor=1.0,
-        activation=nn.ReLU(),
-    )
+    def forward(self, x):
+        hidden = self.b(self.activation(self.a(x) * self.factor))
+        return self.padding(self.squash(hidden)).square().mean() * self.shares[0]
+
+    parts = {"activation": nn.ReLU(), "padding": nn.ZeroPad1d(1)}
+    model = Custom(forward, factor=1.0, shares=[1.0], squash=torch.relu, **parts)
     strategy = strategy_for(model)
     reference = Reference(model, strategy)
     with compiled(model, strategy, ["x"]) as program:
@@ -102,3 +106,24 @@ def test_what_an_optimizer_writes_to_its_groups_comes_back():
             program.run(feed)
         program.weights_to_host()
         assert optimizer.param_groups[0]["steps"] == 3
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [(nn.BatchNorm1d(8, momentum=None), "'a' has momentum=None"), (nn.LazyLinear(8), "a.weight belongs to a lazy")],
+)
+def test_a_layer_that_cannot_be_traced_is_named(layer, message):
+    model = Custom(lambda self, x: self.a(x).sum(), a=layer)
+    with pytest.raises(StrategyError, match=message):
+        compiled(model, strategy_for(model), ["x"], example_feed=feeds()[0])
+
+
+def test_a_patched_model_returns_its_plain_values():
+    model = Custom(lambda self, x: {"loss": self.a(x).sum(), "rows": len(x), "task": "sum"})
+    strategy = strategy_for(model)
+    strategy.register_patch()
+    try:
+        result = model(torch.randn(4, 8))
+    finally:
+        strategy.release_patch()
+    assert (result["rows"], result["task"]) == (4, "sum")

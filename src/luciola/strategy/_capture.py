@@ -11,6 +11,7 @@ import torch
 import torch.fx.traceback
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from luciola.nn._optimize import options_of, set_options
 from luciola.strategy import _functions
@@ -148,6 +149,20 @@ def _flattened(program: Any, model: nn.Module, assigned: list[str]) -> fx.GraphM
     return fx.GraphModule(root, graph)
 
 
+def _refuse_cumulative_averages(model: nn.Module) -> None:
+    """Their factor comes from a buffer's value, which the tracer cannot read."""
+    for name, module in model.named_modules():
+        if (
+            isinstance(module, _BatchNorm)
+            and module.training
+            and module.track_running_stats
+            and module.momentum is None
+        ):
+            raise StrategyError(
+                f"The batch norm {name!r} has momentum=None, which a program cannot train. Give it a number."
+            )
+
+
 def capture(
     model: nn.Module,
     example: list[Tensor],
@@ -157,6 +172,8 @@ def capture(
     is_training: bool,
 ) -> fx.GraphModule:
     """The graph's inputs are the model's state and the feed's tensors, and its results what `select` picks."""
+    if is_training:
+        _refuse_cumulative_averages(model)
     assigned: list[str] = []
     flat = _Flat(model, lambda tensors: _trace_forward(model, lambda: select(model(**arguments(tensors))), assigned))
     try:

@@ -27,6 +27,7 @@ class Layout:
     is_pipelined: bool
     averages: bool
     checks_floats: bool
+    least_scale: float  # of the loss; below it, sound gradients would vanish in fp16
 
 
 @dataclass
@@ -111,7 +112,7 @@ class Device:
                 try:
                     steps.append(pipeline.run({n: x[start:][: layout.accumulation] for n, x in feeds.items()}, factor))
                     if not self._update(pipeline.job, scale, may_skip):
-                        scale, skipped = scale / 2, skipped + 1
+                        scale, skipped = max(scale / 2, layout.least_scale), skipped + 1
                 finally:
                     for tensor in self._state.values():
                         tensor.grad = None

@@ -126,6 +126,7 @@ class WholeResult(Fetches):
     def select(self, result: Any) -> list[Tensor]:
         leaves, self._layout = pytree.tree_flatten(result)
         self._is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
+        self._plain = [leaf if isinstance(leaf, (bool, int, float, str)) else None for leaf in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         named = result.get(LOSS) if isinstance(result, Mapping) else getattr(result, LOSS, None)
         scalars = [tensor for tensor in tensors if tensor.numel() == 1 and tensor.requires_grad]
@@ -136,6 +137,5 @@ class WholeResult(Fetches):
 
     def rebuild(self, tensors: Sequence[Any]) -> Any:
         given = iter(tensors)
-        return pytree.tree_unflatten(
-            [next(given) if is_tensor else None for is_tensor in self._is_tensor], self._layout
-        )
+        pairs = zip(self._is_tensor, self._plain, strict=True)
+        return pytree.tree_unflatten([next(given) if is_tensor else plain for is_tensor, plain in pairs], self._layout)

@@ -1,8 +1,10 @@
 """What a trace takes for constant: a model's plain attributes and hooks, and Python's random numbers."""
 
 import contextlib
+import functools
 import pickle
 import random
+import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_PLAIN = (int, float, str, np.generic, type(None))
+_PLAIN = (int, float, str, np.generic, type(None), torch.dtype)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def stamp(tensor: Tensor) -> tuple[int, ...]:
@@ -20,15 +24,29 @@ def stamp(tensor: Tensor) -> tuple[int, ...]:
     return id(tensor), storage, 0 if tensor.is_inference() else tensor._version
 
 
+def _plain_items(item: Any) -> Any:
+    """Of a list, tuple or dict. Its tensors are left out, as an LSTM lists its weights anew when it is traced."""
+    pairs = item.items() if isinstance(item, dict) else enumerate(item)
+    return [(key, value) for key, value in pairs if isinstance(key, _PLAIN) and isinstance(value, _PLAIN)]
+
+
 def _attributes(model: nn.Module) -> dict[str, str]:
-    """Numbers, strings and tensors. Hooks such as weight norm's set their tensors anew for each call."""
-    return {
-        f"{path}.{name}".lstrip("."): repr(item if isinstance(item, _PLAIN) else stamp(item))
-        for path, module in model.named_modules()
-        for name, item in vars(module).items()
-        if name != "training"
-        and (isinstance(item, _PLAIN) or (isinstance(item, Tensor) and not module._forward_pre_hooks))
-    }
+    """Hooks such as weight norm's set their tensors anew for each call."""
+    found: dict[str, str] = {}
+    for path, module in model.named_modules():
+        for name, item in vars(module).items():
+            if name in _OF_EVERY_MODULE:
+                continue
+            if isinstance(item, (list, tuple, dict)):
+                item = _plain_items(item)
+            elif isinstance(item, _FUNCTIONS):
+                item = id(item)
+            elif isinstance(item, Tensor) and not module._forward_pre_hooks:
+                item = stamp(item)
+            elif not isinstance(item, _PLAIN):
+                continue
+            found[f"{path}.{name}".lstrip(".")] = repr(item)
+    return found
 
 
 def fixed_by_tracing(model: nn.Module) -> Any:

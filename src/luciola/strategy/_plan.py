@@ -36,6 +36,8 @@ class Job:
 
 
 def device_of(model: nn.Module) -> torch.device:
+    if lazy := [name for name, tensor in state_of(model).items() if nn.parameter.is_lazy(tensor)]:
+        raise StrategyError(f"{lazy[0]} belongs to a lazy module and has no shape yet. Call the model once first.")
     devices = {tensor.device for tensor in state_of(model).values()} or {torch.device("cpu")}
     if len(devices) > 1 or torch.device("meta") in devices:
         raise StrategyError(f"The model must lie on one real device, such as the CPU, but lies on {devices}.")

@@ -18,7 +18,7 @@ from luciola.strategy._fixed import fixed_by_tracing
 from luciola.strategy._functions import refuse_hooks
 from luciola.strategy._placement import check_without_shapes
 from luciola.strategy._plan import Plan, device_of
-from luciola.strategy._settings import check_optimizer, settings_of
+from luciola.strategy._settings import check_optimizer, refuse_step_hooks, settings_of
 from luciola.strategy._strategy import Strategy
 from luciola.strategy._team import Team
 from luciola.strategy._weights import Weights
@@ -37,7 +37,7 @@ class Program:
         device_of(model)
         if settings.is_training:
             check_optimizer(self._optimizer, model)
-            refuse_hooks(model)
+            self._refuse_hooks()
         for custom_op in settings.custom_ops:
             custom_op.find(is_training=settings.is_training)
         check_without_shapes(model, feeds, settings)
@@ -47,6 +47,10 @@ class Program:
         self._keys, self._cuts = itertools.count(), list[str]()
         self._fixed: Any = None
         self._loss_scale, self._runs, self._evaluations, self._is_closed = settings.loss_scale, 0, 0, False
+
+    def _refuse_hooks(self) -> None:
+        refuse_hooks(self._model)
+        refuse_step_hooks(self._optimizer)
 
     def _require_usable(self) -> None:
         if self._is_closed:
@@ -66,6 +70,8 @@ class Program:
         """The plan for this feed, on the devices. It is traced anew whenever what the trace has fixed changes."""
         self._require_usable()
         model, settings, team = self._model, self._settings, self._team
+        if is_training:
+            self._refuse_hooks()
         if not team.is_running:
             self._plans.clear()
             self._weights.forget()
@@ -154,7 +160,7 @@ class Program:
         """Copy the trained weights and buffers into the model, and their state into the optimizer."""
         self._require_usable()
         self._weights.to_host()
-        self._weights.may_be_edited = True
+        self._weights.expect_edits()
 
     def weights_from_host(self) -> None:
         """Drop what the devices have learned since `weights_to_host`. The next run starts from the model as it is."""

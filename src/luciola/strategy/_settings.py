@@ -93,8 +93,17 @@ def check_optimizer(optimizer: Any, model: nn.Module) -> None:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise StrategyError(f"{type(optimizer).__name__} needs all parameters and a closure. Use another optimizer.")
+
+
+def refuse_step_hooks(optimizer: Any) -> None:
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         raise StrategyError("The optimizer's step hooks would not run on the devices. Remove them.")
+    step = optimizer.step
+    step = step.__wrapped__ if hasattr(step, "_wrapped_by_lr_sched") else step
+    if getattr(step, "__func__", step) is not type(optimizer).step:
+        raise StrategyError(
+            "optimizer.step has been replaced, but the devices run that of its class. Override step in a subclass."
+        )
 
 
 def _warn_of_the_inert(strategy: Strategy) -> None:

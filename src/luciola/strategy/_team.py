@@ -101,7 +101,8 @@ class Team:
         self._devices, self._threads = _devices(settings, self.callers, count), settings.threads
         self.device_type = self._devices[0].type
         names = "devices", "replicas", "steps", "accumulation", "is_pipelined", "averages", "checks_floats"
-        self._layout = Layout(*(getattr(settings, name) for name in names))
+        given = {name: getattr(settings, name) for name in names}
+        self._layout = Layout(**given, least_scale=min(settings.loss_scale, 1.0))
         self._own: Device | None = None
         self._workers: Workers | None = None
         self._store: Any = None

@@ -21,7 +21,20 @@ class Weights:
         self._settings: list[dict[str, Any]] = []
         self.newer_on_devices: set[str] = set()
         # After `weights_to_host` the user may write through `.data`, which leaves no trace.
-        self.may_be_edited = False
+        self._may_be_edited = False
+        self._optimizers_stamps: Any = None
+
+    def _stamps_of_optimizer(self) -> Any:
+        return {
+            (id(parameter), key): stamp(value) if isinstance(value, Tensor) else repr(value)
+            for parameter, values in (self._optimizer.state.items() if self._optimizer else ())
+            for key, value in values.items()
+        }
+
+    def expect_edits(self) -> None:
+        """The model and the optimizer are up to date, and the user's until the next `place`."""
+        if not self._may_be_edited:
+            self._may_be_edited, self._optimizers_stamps = True, self._stamps_of_optimizer()
 
     def forget(self) -> None:
         """The devices hold nothing that counts."""
@@ -41,7 +54,10 @@ class Weights:
         """Give each device at least the tensors that it wants, and whatever was changed in the model since."""
         callers, state = self._team.callers, state_of(self._model)
         changed: set[str] = set().union(*callers.gather(self.changed_on_host())) & state.keys()
-        changed |= state.keys() if self.may_be_edited else set()
+        if self._may_be_edited:
+            changed |= state.keys()
+        if any(callers.gather(self._may_be_edited and self._stamps_of_optimizer() != self._optimizers_stamps)):
+            self._optimizers_state = None
         is_held = bool(self._holdings) and all(map(set.issubset, wanted, self._holdings))
         # A device that holds a weight without computing its gradient would keep a stale copy.
         is_held = is_held and all(
@@ -55,7 +71,7 @@ class Weights:
         elif changed:
             callers.take_firsts_values(tensor for name, tensor in state.items() if name in changed)
             self._send(state, changed, keeps_others=True)
-        self.may_be_edited = False
+        self._may_be_edited = False
         if self._is_optimizer_reloaded():
             self._optimizers_state, self._settings = self._optimizer.state, settings_of_groups(self._optimizer)
             shares = [
