@@ -118,3 +118,16 @@ def test_the_registered_operators_pass_opcheck():
     assert len(found) >= 20
     for op, arguments in found.items():
         torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_compiled_autograd_runs_the_replays_as_they_are(monkeypatch):
+    monkeypatch.setenv("LUCIOLA_MIN_BYTES", "0")
+    monkeypatch.setattr("luciola.nn._operator._MIN_OVERWRITTEN_BYTES", 0)
+    layers = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.GELU(), nn.Linear(16, 2)
+    model, x = nn.Sequential(*layers), torch.randn(2, 3, 16, 16)
+    expected = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+    loss = luciola.optimize(model)(x).square().mean()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close(tuple(parameter.grad for parameter in model.parameters()), expected)

@@ -353,3 +353,10 @@ def test_paddles_names_train_at_the_optimizers_rate():
         program.run({"input": torch.tensor([[2.0]])})
         program.weights_to_host()
     assert model.weight.item() == pytest.approx(before - 0.25 * 2)
+
+
+def test_a_patch_that_had_no_model_says_so():
+    strategy = IpuStrategy()
+    strategy.register_patch()
+    with pytest.warns(RuntimeWarning, match="has no optimizer"):
+        strategy.release_patch()

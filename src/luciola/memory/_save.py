@@ -6,6 +6,7 @@ import weakref
 import torch
 from torch import Tensor, UntypedStorage
 
+from luciola._compiling import is_under_compiler
 from luciola.memory._graph import Value
 from luciola.memory._replay import materialize
 from luciola.memory._storage import Witness, has_other_owners, layout_of, modified_in_place
@@ -58,6 +59,8 @@ class Save:
         self._is_snapshot = True
 
     def unpack(self) -> Tensor:
+        if is_under_compiler():  # compiled autograd traces into hooks, and cannot follow a replay
+            return torch.compiler.disable(Save.unpack)(self)
         if self.tensor is not None:
             if self.tensor._version != self._version:
                 raise modified_in_place(self.tensor, self.tensor.shape, self._version)

@@ -87,3 +87,6 @@ def release(strategy: Strategy) -> None:
         if not _patches:
             nn.Module.__call__ = _originals[0]  # type: ignore[method-assign]
         patch.end()
+        if strategy._optimizer is None:
+            problem = "The strategy has no optimizer, so register_patch found no model and every call ran as it is"
+            warnings.warn(f"{problem}. Call set_optimizer, or evaluate through compile.", RuntimeWarning, stacklevel=3)
